@@ -1,0 +1,1 @@
+"""Records, tables, storage, devices and errors."""

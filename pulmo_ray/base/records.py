@@ -1,0 +1,98 @@
+"""The records that pass between packages and into stored files."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from pulmo_ray.base.errors import InputError
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Transform(Record):
+    """Resize a tile to `resize` px, crop its centre to `size` px, and normalise."""
+
+    size: int = 224
+    resize: int = 224
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+
+
+class TissueSettings(Record):
+    """`method` changes whenever the same slide and settings would give another mask."""
+
+    method: int = 1
+    min_tissue: float
+    max_hole_um: float
+    keep_ink: bool
+
+
+class Recipe(Record):
+    """Everything that decides what a feature means. Imported features leave what is unknown as None."""
+
+    encoder: str
+    weights: str | None = None
+    transform: Transform | None = None
+    pooling: str | None = None
+    tiling: Literal["microns", "paper"] | None = None
+    tile_um: float | None = None
+    tissue: TissueSettings | None = None
+    imported_from: str | None = None
+    imported_width: int | None = None
+
+    def require_same(self, other: "Recipe", where: str, remedy: str) -> None:
+        """Refuse to mix features: `other`, found at `where`, must have been made in the same way."""
+        if self != other:
+            ours, theirs = self.model_dump(), other.model_dump()
+            # Between imported and extracted features every field differs, and the origin says it all.
+            fields = ["imported_from"] if self.imported_from != other.imported_from else list(ours)
+            changes = "; ".join(text for name in fields for text in _differences(name, ours[name], theirs[name]))
+            raise InputError(f"{where} holds features of another recipe: {changes}. {remedy}")
+
+
+def _differences(name: str, ours: Any, theirs: Any) -> Iterator[str]:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        for key in ours:
+            yield from _differences(f"{name}.{key}", ours[key], theirs[key])
+    elif ours != theirs:
+        yield f"{name} is {theirs} there, not {ours}"
+
+
+class Origin(Record):
+    """What a slide's features depend on besides the recipe: SHA-256 of the slide and of its mask, and its scale."""
+
+    fingerprint: str
+    mask: str | None = None
+    mpp: float | None = None
+
+
+class ShardInfo(Origin):
+    """The metadata of one slide's features. Lengths are in level-0 pixels."""
+
+    format: int = 1
+    slide_id: str
+    recipe: Recipe
+    tiles: int
+    dropped_tiles: int = 0
+    mpp_source: str | None = None
+    tile_px: int | None = None
+    level: int | None = None
+    width: int | None = None
+    height: int | None = None
+    bounds: tuple[int, int, int, int] | None = None
+    scanner: str | None = None
+    reader: str | None = None
+    precision: str | None = None
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(fingerprint=self.fingerprint, mask=self.mask, mpp=self.mpp)
+
+
+def require_format(found: object, known: int, where: str) -> None:
+    if found != known:
+        raise InputError(f"{where} has format {found}, and this version reads format {known}. Upgrade pulmo_ray.")

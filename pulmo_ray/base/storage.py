@@ -1,0 +1,164 @@
+"""One set of file operations for local paths and buckets. A missing file is always a FileNotFoundError."""
+
+import os
+import stat as modes
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from errno import EDQUOT, ENOSPC
+from pathlib import Path
+from typing import Any
+
+from pulmo_ray.base import buckets
+from pulmo_ray.base.errors import InputError, OutageError
+
+_RANGE_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class File:
+    """`version` (an ETag, or a time of modification) changes whenever the content does."""
+
+    url: str
+    size: int
+    version: str
+
+
+def is_remote(url: str) -> bool:
+    return "://" in url
+
+
+def absolute(url: str) -> str:
+    return url.rstrip("/") if is_remote(url) else os.path.abspath(os.path.expanduser(url))
+
+
+def join(folder: str, *names: str) -> str:
+    return "/".join([folder.rstrip("/"), *names])
+
+
+def parent(url: str) -> str:
+    return url.rpartition("/")[0] or "/"
+
+
+@contextmanager
+def _explained(url: str) -> Iterator[None]:
+    try:
+        if is_remote(url):
+            with buckets.explained(url):
+                yield
+        else:
+            yield
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        if error.errno in (ENOSPC, EDQUOT):
+            raise OutageError(f"{url}: the disk is full. Finished work is kept; run again to resume.") from error
+        raise InputError(f"{url}: {error.strerror or error}. Check the path and its permissions.") from error
+
+
+def stat(url: str) -> File | None:
+    """The file at `url`, or None for a folder or for nothing."""
+    with suppress(FileNotFoundError), _explained(url), suppress(NotADirectoryError):
+        if is_remote(url):
+            client, key = buckets.locate(url)
+            return _object(url, client.head(key)) if key else None
+        found = os.stat(url)
+        return File(url, found.st_size, str(found.st_mtime_ns)) if modes.S_ISREG(found.st_mode) else None
+    return None
+
+
+def _object(url: str, meta: Any) -> File:
+    return File(url, meta["size"], (meta["e_tag"] or str(meta["last_modified"])).strip('"'))
+
+
+def list_files(folder: str) -> list[File]:
+    """Every file below `folder` that is not hidden, sorted by path. A link that leads nowhere is an empty file."""
+    files: list[File] = []
+    with suppress(FileNotFoundError), _explained(folder):
+        if is_remote(folder):
+            client, key = buckets.locate(folder)
+            for meta in client.list(key or None).collect():
+                below = meta["path"][len(key) :].lstrip("/")
+                if below and "/." not in f"/{below}":
+                    files.append(_object(join(folder, below), meta))
+        else:
+            files += _walk(folder, frozenset())
+    return sorted(files, key=lambda file: file.url)
+
+
+def _walk(folder: str, ancestors: frozenset[str]) -> Iterator[File]:
+    real = os.path.realpath(folder)
+    if real not in ancestors:
+        for entry in list(os.scandir(folder)):
+            if entry.name.startswith(".") or entry.name == "lost+found":
+                continue
+            if entry.is_dir():
+                yield from _walk(entry.path, ancestors | {real})
+            else:
+                yield stat(entry.path) or File(entry.path, 0, "")
+
+
+def read(url: str, last: int | None = None) -> bytes:
+    """A whole file, or its `last` bytes."""
+    with _explained(url):
+        if is_remote(url):
+            client, key = buckets.locate(url)
+            if last is None:
+                return bytes(client.get(key).bytes())
+            size = client.head(key)["size"]  # Azure has no suffix ranges.
+            return bytes(client.get_range(key, start=max(size - last, 0), end=size)) if size else b""
+        with open(url, "rb") as file:
+            if last is not None:
+                file.seek(max(os.fstat(file.fileno()).st_size - last, 0))
+            return file.read()
+
+
+def write(url: str, data: bytes | memoryview) -> None:
+    """Publish a file atomically: readers see the old content or all of the new."""
+    with _explained(url):
+        if is_remote(url):
+            client, key = buckets.locate(url)
+            try:
+                client.put(key, data)
+            except FileNotFoundError as error:
+                raise InputError(f"{url}: no such bucket. Create it first.") from error
+            return
+        path = Path(url)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            with open(draft, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def delete(url: str) -> None:
+    with suppress(FileNotFoundError), _explained(url):
+        if is_remote(url):
+            client, key = buckets.locate(url)
+            client.delete(key)
+        else:
+            os.unlink(url)
+
+
+def download(file: File, path: Path) -> None:
+    """Copy an object to disk in parallel ranges, all of the version that was listed."""
+    client, key = buckets.locate(file.url)
+    with _explained(file.url), open(path, "wb") as target, ThreadPoolExecutor(4) as pool:
+
+        def copy(start: int) -> None:
+            part = client.get(key, options={"range": (start, min(start + _RANGE_BYTES, file.size))})
+            if _object(file.url, part.meta).version != file.version:
+                raise InputError(f"{file.url} changed while it was being read. Run again.")
+            data = memoryview(part.bytes())
+            while data:
+                written = os.pwrite(target.fileno(), data, start)
+                data, start = data[written:], start + written
+
+        list(pool.map(copy, range(0, file.size, _RANGE_BYTES)))

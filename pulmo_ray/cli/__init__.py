@@ -1,0 +1,1 @@
+"""The `pulmo` command: parse, call one pipeline, print."""

@@ -1,0 +1,1 @@
+"""Spreadsheet to samples and folds."""

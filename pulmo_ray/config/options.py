@@ -1,0 +1,77 @@
+"""The base of every config. A field gives the flag, the Python argument and the help text."""
+
+import inspect
+import os
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.errors import InputError, suggest
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike | int | float) else value
+
+
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+Location = Annotated[Text, AfterValidator(storage.absolute)]
+OneOrMore = BeforeValidator(_as_list)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+    positional: ClassVar[str | None] = None
+
+    @classmethod
+    def ordered_fields(cls) -> dict[str, FieldInfo]:
+        """The order for help texts: the positional argument, required options, then the most specific first."""
+        declared = [name for base in cls.__mro__ for name in inspect.get_annotations(base)]
+        fields = cls.model_fields
+        names = sorted(fields, key=lambda n: (n != cls.positional, not fields[n].is_required(), declared.index(n)))
+        return {name: fields[name] for name in names}
+
+    @classmethod
+    def parse(cls, values: dict[str, Any]) -> Self:
+        """Validate `values`; the first problem becomes an InputError."""
+        for name in values.keys() - cls.model_fields.keys():
+            raise InputError(f"Unknown option '{name}'. {suggest(name, cls.model_fields)}")
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            text = problem["msg"].removeprefix("Value error, ")
+            if not problem["loc"]:
+                raise InputError(text) from None
+            name = str(problem["loc"][0])
+            label = name.upper() if name == cls.positional else flag(name)
+            if problem["type"] == "missing":
+                raise InputError(f"{label} is required: {cls.model_fields[name].description}") from None
+            raise InputError(f"{label} {problem['input']}: {text}.") from None
+
+
+class ClusterOptions(Options):
+    address: str | None = Field(
+        None, description="Ray cluster to run on. Default: RAY_ADDRESS, or else a private Ray on this machine."
+    )
+
+
+class CacheOptions(Options):
+    cache_gb: float = Field(20, gt=0, description="Cap on each node's disk cache, in GB.")
+
+
+class DeviceOptions(Options):
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="Where models run. auto takes GPUs if there are any; cuda waits for a cluster to add one."
+    )

@@ -1,0 +1,66 @@
+"""Options of the verbs that read slides."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from pulmo_ray.base.records import TissueSettings
+from pulmo_ray.config.options import CacheOptions, ClusterOptions, DeviceOptions, Location, OneOrMore, Text
+
+DEFAULT_TILE_UM = 128.0
+
+
+class SlideOptions(ClusterOptions, CacheOptions):
+    positional = "slides"
+    slides: Location = Field(
+        description="A slide, a folder of slides, or a table with path and optional slide_id, mpp and mask."
+    )
+    mpp: float | None = Field(
+        None, gt=0, description="µm per pixel, for slides that state no usable scale. For a single file it overrides."
+    )
+    masks: Location | None = Field(
+        None, description="Folder of <slide_id>.png or .geojson masks that replace tissue finding for those slides."
+    )
+    tile_um: float | None = Field(
+        None, ge=16, le=2048, description="Side of a tile in µm. Default: the encoder's own, mostly 128."
+    )
+    tiling: Literal["microns", "paper"] = Field(
+        "microns", description="paper cuts 256, 512 or 1024 px from level 0 by magnification, as PulmoFoundation did."
+    )
+    min_tissue: float = Field(0.25, gt=0, le=1, description="Least share of tissue in a tile that is kept.")
+    max_hole_um: float = Field(
+        200, ge=0, description="Enclosed air spaces up to this diameter count as tissue. 0 leaves them out."
+    )
+    keep_ink: bool = Field(False, description="Do not look for pen marks. For stains that are blue or green.")
+
+    @model_validator(mode="after")
+    def _one_tile_size(self) -> Self:
+        if self.tiling == "paper" and self.tile_um:
+            raise ValueError("--tiling paper sets the tile size itself. Leave out --tile-um.")
+        return self
+
+    @property
+    def tissue(self) -> TissueSettings:
+        return TissueSettings(min_tissue=self.min_tissue, max_hole_um=self.max_hole_um, keep_ink=self.keep_ink)
+
+    def field_of_view(self, recommended: float = DEFAULT_TILE_UM) -> float | None:
+        """The side of a tile in µm; None under the paper's tiling."""
+        return None if self.tiling == "paper" else self.tile_um or recommended
+
+
+class CheckConfig(SlideOptions):
+    out: Location = Field(description="Folder for slides.csv, masks, previews and findings.")
+
+
+class ExtractConfig(SlideOptions, DeviceOptions):
+    encoder: Annotated[list[Text], OneOrMore] = Field(
+        min_length=1, description="A name from `pulmo list`, timm:<name>, or a timm model folder. May be repeated."
+    )
+    out: Location = Field(description="The feature store. Running again resumes it.")
+    weights: Text | None = Field(None, description="Local file or folder with the encoders' weights.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
+        "auto", description="auto takes the fastest that agrees with float32 on real tiles."
+    )
+    compile: Literal["auto", "on", "off"] = Field(
+        "auto", description="torch.compile the encoder. auto does so where the job is long enough to repay it."
+    )

@@ -1,0 +1,30 @@
+"""The table of verbs, from which both the command and the Python functions are made."""
+
+from dataclasses import dataclass
+
+from pulmo_ray.config.features import ExportConfig, ImportConfig
+from pulmo_ray.config.options import Options
+from pulmo_ray.config.slides import CheckConfig, ExtractConfig
+from pulmo_ray.config.train import DemoConfig, TrainConfig
+
+
+@dataclass(frozen=True)
+class Verb:
+    """`name` is both the Python function and its module in `pipelines`."""
+
+    command: str
+    name: str
+    config: type[Options]
+    help: str
+
+
+VERBS = [
+    Verb("demo", "demo", DemoConfig, "Generate a small cohort, extract its features and train on them."),
+    Verb("check", "check", CheckConfig, "Show each slide's reader, scale, tissue and tiles before extracting."),
+    Verb("extract", "extract", ExtractConfig, "Encode the tissue of slides into a feature store."),
+    Verb("import", "import_features", ImportConfig, "Bring features from other tools into a store."),
+    Verb("export", "export_features", ExportConfig, "Write a store as the h5 files of TRIDENT and CLAM."),
+    Verb("train", "train", TrainConfig, "Cross-validate a slide-level model on a feature store."),
+    Verb("list", "list_models", Options, "List the encoders and aggregators."),
+    Verb("doctor", "doctor", Options, "Report devices, readers and access to weights."),
+]

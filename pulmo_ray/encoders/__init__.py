@@ -1,0 +1,1 @@
+"""Tiles to embeddings: the catalogue, weights and tuned inference."""

@@ -1,0 +1,193 @@
+"""The encoders that are known by name. Each is a row of data."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from pulmo_ray.base.records import Transform
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSpec:
+    """A timm `architecture` with its `arguments`; `variant` names a change that arguments cannot express."""
+
+    name: str
+    architecture: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    variant: Literal["stage3", "swiglu", "conv-stem"] | None = None
+    pooling: Literal["model", "cls", "cls+mean"] = "cls"
+    transform: Transform = field(default_factory=Transform)
+    tile_um: float = 128.0
+    width: int | None = None
+    # The hub repository, if there is one, and the names that its weights may have.
+    repo: str | None = None
+    files: tuple[str, ...] = WEIGHT_FILES
+    # With a `base` encoder, the weights are a LoRA checkpoint to merge into that encoder's.
+    base: str | None = None
+    gated: bool = False
+    licence: str = ""
+
+
+_NC_ND = "CC BY-NC-ND 4.0"
+_SCALED = {"img_size": 224, "init_values": 1e-5}
+_BICUBIC = Transform(interpolation="bicubic")
+_OPTIMUS = Transform(mean=(0.707223, 0.578729, 0.703617), std=(0.211883, 0.230117, 0.177517))
+_LUNIT = Transform(
+    resize=248,
+    interpolation="bicubic",
+    mean=(0.70322989, 0.53606487, 0.66096631),
+    std=(0.21716536, 0.26081574, 0.20723464),
+)
+
+_VIRCHOW = EncoderSpec(
+    name="virchow",
+    repo="paige-ai/Virchow",
+    architecture="vit_huge_patch14_224",
+    arguments={**_SCALED, "mlp_ratio": 5.3375},
+    variant="swiglu",
+    pooling="cls+mean",
+    transform=_BICUBIC,
+    width=2560,
+    gated=True,
+    licence="Apache-2.0",
+)
+_VIRCHOW2 = replace(
+    _VIRCHOW,
+    name="virchow2",
+    repo="paige-ai/Virchow2",
+    arguments={**_VIRCHOW.arguments, "reg_tokens": 4},
+    licence=_NC_ND,
+)
+_H_OPTIMUS = EncoderSpec(
+    name="h-optimus-0",
+    repo="bioptimus/H-optimus-0",
+    architecture="vit_giant_patch14_reg4_dinov2",
+    arguments=_SCALED,
+    transform=_OPTIMUS,
+    width=1536,
+    gated=True,
+    licence="Apache-2.0",
+)
+
+_ROWS = [
+    EncoderSpec(
+        name="resnet50",
+        repo="timm/resnet50.tv_in1k",
+        architecture="resnet50",
+        variant="stage3",
+        pooling="model",
+        width=1024,
+        licence="BSD-3-Clause",
+    ),
+    EncoderSpec(
+        name="uni",
+        repo="MahmoodLab/UNI",
+        architecture="vit_large_patch16_224",
+        arguments=_SCALED,
+        width=1024,
+        gated=True,
+        licence=_NC_ND,
+    ),
+    EncoderSpec(
+        name="uni2-h",
+        repo="MahmoodLab/UNI2-h",
+        architecture="vit_giant_patch14_224",
+        arguments={
+            **_SCALED,
+            "embed_dim": 1536,
+            "depth": 24,
+            "num_heads": 24,
+            "mlp_ratio": 5.33334,
+            "reg_tokens": 8,
+            "no_embed_class": True,
+        },
+        variant="swiglu",
+        width=1536,
+        gated=True,
+        licence=_NC_ND,
+    ),
+    _VIRCHOW,
+    _VIRCHOW2,
+    replace(
+        _VIRCHOW2,
+        name="pulmofoundation",
+        repo="david4real/PulmoFoundation",
+        files=("PulmoFoundation-E2.pth",),
+        base="virchow2",
+    ),
+    EncoderSpec(
+        name="prov-gigapath",
+        repo="prov-gigapath/prov-gigapath",
+        architecture="vit_giant_patch14_dinov2",
+        arguments={**_SCALED, "patch_size": 16, "mlp_ratio": 5.33334},
+        transform=Transform(resize=256, interpolation="bicubic"),
+        width=1536,
+        gated=True,
+        licence="Apache-2.0, research only",
+    ),
+    EncoderSpec(
+        name="ctranspath",
+        files=("CHIEF_CTransPath.pth", "ctranspath.pth"),
+        architecture="swin_tiny_patch4_window7_224",
+        variant="conv-stem",
+        pooling="model",
+        tile_um=256.0,
+        width=768,
+        licence="AGPL-3.0",
+    ),
+    _H_OPTIMUS,
+    replace(_H_OPTIMUS, name="h-optimus-1", repo="bioptimus/H-optimus-1", licence=_NC_ND),
+    EncoderSpec(
+        name="h0-mini",
+        repo="bioptimus/H0-mini",
+        architecture="vit_base_patch14_reg4_dinov2",
+        arguments={**_SCALED, "mlp_ratio": 5.33334},
+        variant="swiglu",
+        transform=_OPTIMUS.model_copy(update={"interpolation": "bicubic"}),
+        width=768,
+        gated=True,
+        licence=_NC_ND,
+    ),
+    EncoderSpec(
+        name="gpfm",
+        repo="majiabo/GPFM",
+        files=("GPFM.pth",),
+        architecture="vit_large_patch14_dinov2",
+        arguments=_SCALED,
+        transform=_BICUBIC,
+        width=1024,
+        licence=_NC_ND,
+    ),
+    *(
+        EncoderSpec(
+            name=f"kaiko-{size}",
+            repo=f"1aurent/{architecture}.kaiko_ai_towards_large_pathology_fms",
+            architecture=architecture,
+            arguments={"img_size": 224},
+            transform=Transform(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5)),
+            width=width,
+            licence="Kaiko non-commercial",
+        )
+        for size, architecture, width in [
+            ("s8", "vit_small_patch8_224", 384),
+            ("s16", "vit_small_patch16_224", 384),
+            ("b8", "vit_base_patch8_224", 768),
+            ("b16", "vit_base_patch16_224", 768),
+            ("l14", "vit_large_patch14_reg4_dinov2", 1024),
+        ]
+    ),
+    *(
+        EncoderSpec(
+            name=f"lunit-s{patch}",
+            repo=f"1aurent/vit_small_patch{patch}_224.lunit_dino",
+            architecture=f"vit_small_patch{patch}_224",
+            transform=_LUNIT,
+            width=384,
+            licence="Lunit non-commercial",
+        )
+        for patch in (8, 16)
+    ),
+]
+
+CATALOGUE = {spec.name: spec for spec in _ROWS}

@@ -1,0 +1,63 @@
+"""Find an encoder's weights, on the hub or in a local folder, without importing torch."""
+
+import hashlib
+import logging
+import re
+from pathlib import Path
+
+from pulmo_ray.base.errors import InputError
+from pulmo_ray.encoders.catalogue import EncoderSpec
+
+
+def find_local(spec: EncoderSpec, where: Path, alone: bool) -> Path | None:
+    """Look in a subfolder named as the encoder or as its repository. If it is the only encoder, look in `where` too."""
+    if where.is_file():
+        return where if alone else None
+    folders = [where / spec.name, where / (spec.repo or spec.name).rpartition("/")[2], *([where] if alone else [])]
+    return next((folder / name for folder in folders for name in spec.files if (folder / name).is_file()), None)
+
+
+def find_cached(spec: EncoderSpec) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    found = [try_to_load_from_cache(spec.repo, name) for name in spec.files] if spec.repo else []
+    return next((Path(path) for path in found if isinstance(path, str)), None)
+
+
+def fetch(spec: EncoderSpec, dry_run: bool = False) -> Path:
+    """The hub's weights. A cached copy is used without asking for a newer one, so that a store can be resumed."""
+    if cached := find_cached(spec):
+        return cached
+    local = f"or pass a folder that holds {' or '.join(spec.files)} with --weights"
+    if spec.repo is None:
+        raise InputError(f"{spec.name} is not on the hub. Request {spec.files[0]} from its authors; then use --weights.")
+    from huggingface_hub import errors, hf_hub_download
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    page = f"https://huggingface.co/{spec.repo}"
+    for name in spec.files:
+        try:
+            if dry_run:
+                return Path(hf_hub_download(spec.repo, name, dry_run=True).local_path)
+            return Path(hf_hub_download(spec.repo, name))
+        except errors.RemoteEntryNotFoundError:
+            continue
+        except Exception as error:  # The hub's client wraps a refusal in several ways.
+            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+            if response is not None and response.status_code in (401, 403, 404):
+                raise InputError(
+                    f"No access to the weights of {spec.name}. Accept the terms at {page}, then run `hf auth login` "
+                    f"or set HF_TOKEN; {local}."
+                ) from error
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"Cannot download {spec.name} from {page} ({cause}). Try again, {local}.") from error
+    raise InputError(f"{page} has no {' or '.join(spec.files)}. Download the weights yourself, and use --weights.")
+
+
+def digest(path: Path) -> str:
+    """SHA-256 of a file. The hub's cache names its files so, which saves reading gigabytes."""
+    real = path.resolve()
+    if real.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", real.name):
+        return real.name
+    with open(real, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

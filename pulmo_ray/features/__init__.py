@@ -1,0 +1,1 @@
+"""Embeddings to bags and back: the Parquet store, import and export."""

@@ -1,0 +1,191 @@
+"""The feature files of TRIDENT, CLAM, PrePATH and STAMP."""
+
+import hashlib
+import io
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.errors import InputError, SlideError, some
+from pulmo_ray.base.names import base_name, slide_id_of
+from pulmo_ray.base.records import Recipe, ShardInfo
+from pulmo_ray.base.storage import File
+from pulmo_ray.base.tables import key_of
+from pulmo_ray.features.shard import Shard
+
+_NOT_FEATURES = ("slide_features", "masks", "stitches")
+
+
+@dataclass(frozen=True)
+class ForeignSlide:
+    """One slide's files: h5 files that may hold features, a bare tensor, and a file of coordinates alone."""
+
+    slide_id: str
+    h5: File | None
+    tensor: File | None
+    patches: File | None
+
+    @property
+    def files(self) -> list[File]:
+        return [file for file in (self.h5, self.tensor, self.patches) if file]
+
+
+def find_foreign(folder: str, encoder: str) -> list[ForeignSlide]:
+    """Where the folder has several encoders' features, those in a subfolder named after `encoder` are taken."""
+    found: dict[str, dict[str, list[File]]] = defaultdict(lambda: defaultdict(list))
+    for file in storage.list_files(folder):
+        below = file.url.removeprefix(folder).split("/")[:-1]
+        if file.url.endswith((".h5", ".hdf5", ".pt")) and not any(part.startswith(_NOT_FEATURES) for part in below):
+            slide_id, is_tensor = slide_id_of(file.url), file.url.endswith(".pt")
+            if not is_tensor and "patches" in below:
+                found["patches"][slide_id.removesuffix("_patches")].append(file)
+            else:
+                found["tensor" if is_tensor else "h5"][slide_id].append(file)
+    features = [file for kind in ("h5", "tensor") for files in found[kind].values() for file in files]
+    if not features:
+        raise InputError(f"{folder} has no .h5 or .pt feature files. Check the path.")
+    sets = {file.url: _feature_set(file.url.removeprefix(folder)) for file in features}
+    names = set(sets.values()) - {""}
+    if len(names) > 1:
+        if not (names := {name for name in names if key_of(name) == key_of(encoder)}):
+            raise InputError(
+                f"{folder} has features of several encoders: {some(sorted(set(sets.values()) - {''}), 10)}. "
+                "Name one of them with --encoder, or point at its folder."
+            )
+        features = [file for file in features if sets[file.url] in (*names, "")]
+    wanted = set(features)
+
+    def only(kind: str, slide_id: str) -> File | None:
+        files = [file for file in found[kind].get(slide_id, []) if kind == "patches" or file in wanted]
+        if len(files) > 1 and kind != "patches":
+            raise InputError(f"The id '{slide_id}' collides: {some(f.url for f in files)}. Point at one folder.")
+        return files[0] if len(files) == 1 else None
+
+    ids = sorted({slide_id_of(file.url) for file in features})
+    return [ForeignSlide(name, only("h5", name), only("tensor", name), only("patches", name)) for name in ids]
+
+
+def _feature_set(path: str) -> str:
+    """The encoder that a path names: TRIDENT's features_<name>, PrePATH's pt_files/<name>, STAMP's <name>-<hash>."""
+    folders = path.split("/")[:-1]
+    for before, name in zip(["", *folders], folders, strict=False):
+        stem, _, code = name.rpartition("-")
+        if name.startswith("features_"):
+            return name.removeprefix("features_")
+        if before in ("pt_files", "h5_files"):
+            return name
+        if stem and len(code) == 8 and set(code) <= set("0123456789abcdef"):
+            return stem
+    return ""
+
+
+def read_foreign(slide: ForeignSlide, encoder: str, mpp: float | None) -> Shard:
+    """The slide as a shard, with its rows in raster order if it has coordinates."""
+    try:
+        return _read(slide, encoder, mpp)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SlideError(f"{base_name(slide.files[0].url)} cannot be read: {error}") from error
+
+
+def _read(slide: ForeignSlide, encoder: str, mpp: float | None) -> Shard:
+    found: dict[str, Any] = {}
+    for file in filter(None, (slide.patches, slide.h5)):
+        with h5py.File(io.BytesIO(storage.read(file.url))) as h5:
+            found |= h5.attrs
+            for name in ("coords", "features", "feats"):
+                if isinstance(h5.get(name), h5py.Dataset):
+                    found |= {**h5[name].attrs, name: h5[name][()]}
+    features = found.get("features", found.get("feats"))
+    if features is None:
+        features = _tensor(slide)
+    if features.ndim != 2 and features.size:
+        raise SlideError(f"features of shape {features.shape}: one row per tile is needed, not a slide's embedding")
+    with np.errstate(over="ignore"):
+        embeddings = features.astype(np.float16).reshape(len(features), -1 if features.size else 0)
+    if not np.isfinite(embeddings).all():
+        raise SlideError("some features are NaN, infinite, or beyond the range of float16")
+
+    corners = found.get("coords") if len(embeddings) else None
+    if corners is not None and (corners.ndim != 2 or len(corners) != len(embeddings)):
+        raise SlideError(f"{len(embeddings)} rows of features, but {len(corners)} of coordinates")
+    tile_px, tile_um = _number(found, "patch_size_level0"), None
+    if tile_px is None and (size := _number(found, "patch_size")) and "downsample" in found:
+        tile_px = size * float(np.ravel(found["downsample"])[0])
+    if tile_px is None and _number(found, "patch_level") == 0:
+        tile_px = _number(found, "patch_size")
+    if "feats" in found:  # STAMP, in microns. Its oldest files, which have no attributes, step by 224 for 256 µm.
+        stated = _number(found, "tile_size_um") or _number(found, "tile_size")
+        tile_um = stated or 256.0
+        tile_px = tile_um / mpp if mpp else None
+        if corners is not None:
+            corners = corners * (1 if stated else 256 / 224) / mpp if mpp else None
+    # The digest is of the values, so that one slide under two names is still known for what it is.
+    digest = hashlib.sha256(np.ascontiguousarray(embeddings).data).hexdigest()
+    if corners is not None:
+        corners = np.round(corners[:, :2]).astype(np.int64)
+        order = np.lexsort(corners.T)
+        corners, embeddings = corners[order], embeddings[order]
+    origin = " ".join(str(found[key]) for key in ("encoder", "extractor") if found.get(key, "None") != "None")
+    info = ShardInfo(
+        slide_id=slide.slide_id,
+        fingerprint=digest,
+        recipe=Recipe(
+            encoder=encoder, tile_um=tile_um, imported_from=origin or "unknown", imported_width=embeddings.shape[1]
+        ),
+        tiles=len(embeddings),
+        mpp=mpp,
+        tile_px=round(tile_px) if tile_px else None,
+        width=_number(found, "level0_width"),
+        height=_number(found, "level0_height"),
+        reader="import",
+    )
+    return Shard(info, embeddings, corners, None)
+
+
+def _number(attributes: dict[str, Any], name: str) -> Any:
+    """TRIDENT writes a missing value as the string None."""
+    value = attributes.get(name)
+    return None if value is None or isinstance(value, str | bytes) else float(value)
+
+
+def _tensor(slide: ForeignSlide) -> np.ndarray:
+    if slide.tensor is None:
+        raise SlideError(f"{base_name(slide.files[0].url)} has no dataset named features or feats")
+    from pulmo_ray.base.checkpoints import unpickle
+
+    data = storage.read(slide.tensor.url)
+    try:
+        return unpickle(io.BytesIO(data)).detach().float().numpy()
+    except Exception as error:  # A damaged pickle raises anything.
+        raise SlideError(f"{base_name(slide.tensor.url)} is damaged, or not a bare tensor") from error
+
+
+def as_h5(shard: Shard) -> bytes:
+    """The layout that TRIDENT's and CLAM's users expect, with both tools' attributes on the datasets."""
+    info, buffer = shard.info, io.BytesIO()
+    with h5py.File(buffer, "w") as h5:
+        features = h5.create_dataset("features", data=shard.embeddings.astype(np.float32))
+        features.attrs.update(name=info.slide_id, encoder=info.recipe.encoder)
+        if shard.corners is not None:
+            power = round(10 / info.mpp) if info.mpp else None
+            attributes = {
+                "name": info.slide_id,
+                # CLAM reads these three as a size at a level, and TRIDENT as a size at the target magnification.
+                "patch_size": info.tile_px,
+                "patch_level": 0,
+                "downsample": (1.0, 1.0),
+                "patch_size_level0": info.tile_px,
+                "level0_magnification": power,
+                "target_magnification": power,
+                "level0_width": info.width,
+                "level0_height": info.height,
+                "mpp": info.mpp,
+                "overlap": 0 if info.recipe.imported_from is None else None,
+            }
+            coords = h5.create_dataset("coords", data=shard.corners)
+            coords.attrs.update({key: value for key, value in attributes.items() if value is not None})
+    return buffer.getvalue()

@@ -1,0 +1,143 @@
+"""What became of each slide, so that resuming costs a listing and one read.
+
+The shards are the truth. A ledger that is behind them, or lost, is made good from their footers.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal
+
+import pandas as pd
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.errors import SlideError
+from pulmo_ray.base.names import base_name
+from pulmo_ray.base.records import Origin, Recipe, Record, ShardInfo, require_format
+from pulmo_ray.base.tables import write_csv
+from pulmo_ray.features.shard import Shard, write_shard
+from pulmo_ray.features.store import Store, read_infos
+
+FORMAT = 1
+Status = Literal["done", "empty", "failed"]
+
+
+class Published(Record):
+    """The facts of a shard that is in the store."""
+
+    bytes: int
+    origin: Origin
+    tiles: int
+    dropped_tiles: int
+    reader: str | None
+    precision: str | None
+
+    @classmethod
+    def of(cls, info: ShardInfo, size: int) -> "Published":
+        return cls(bytes=size, origin=info.origin, **info.model_dump(include=set(cls.model_fields)))
+
+
+class Attempt(Record):
+    """The input that was last tried: where it was, its size, and a `stamp` that changes when it does."""
+
+    path: str = ""
+    bytes: int = 0
+    stamp: str = ""
+
+
+class Entry(Record):
+    """A failed slide may still have the shard of an earlier attempt: it is kept, but not trained on."""
+
+    status: Status
+    attempt: Attempt = Attempt()
+    shard: Published | None = None
+    reason: str = ""
+    mpp: float | None = None
+    reader: str | None = None
+
+
+def read_ledger(store: Store, encoder: str) -> tuple[Recipe | None, dict[str, Entry]]:
+    url = storage.join(store.url, "ledger", f"{encoder}.json")
+    try:
+        document = json.loads(storage.read(url))
+        require_format(document["format"], FORMAT, url)
+        return Recipe(**document["recipe"]), {name: Entry(**entry) for name, entry in document["slides"].items()}
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None, {}
+
+
+class Ledger:
+    """One encoder's part of a store, open for writing features of one recipe."""
+
+    def __init__(self, store: Store, recipe: Recipe) -> None:
+        self.store, self.recipe, self.encoder = store, recipe, recipe.encoder
+        recorded, entries = read_ledger(store, self.encoder)
+        # Under another recipe the entries say nothing; any shards will then be read, and refused.
+        entries = entries if recorded == recipe else {}
+        shards = store.shards(self.encoder).get(self.encoder, {})
+        self.entries = {
+            name: entry
+            for name, entry in entries.items()
+            if (entry.shard.bytes if entry.shard else None) == (shards[name].size if name in shards else None)
+        }
+        unrecorded = {name: file for name, file in shards.items() if name not in self.entries}
+        for name, info in read_infos(unrecorded).items():
+            if not isinstance(info, SlideError):
+                remedy = "Use the same settings, or another --out."
+                recipe.require_same(info.recipe, storage.parent(shards[name].url), remedy)
+                self.entries[name] = Entry(status="done", shard=Published.of(info, shards[name].size))
+        self._seen = dict(entries)
+
+    def publish(self, shard: Shard, attempt: Attempt) -> None:
+        size = write_shard(self.store.shard_url(self.encoder, shard.info.slide_id), shard)
+        self.entries[shard.info.slide_id] = Entry(status="done", attempt=attempt, shard=Published.of(shard.info, size))
+
+    def note(self, slide_id: str, entry: Entry) -> None:
+        """Record an outcome that has no new shard: unchanged, empty or failed."""
+        earlier = self.entries[slide_id].shard if slide_id in self.entries else None
+        if earlier and entry.status == "empty":
+            storage.delete(self.store.shard_url(self.encoder, slide_id))
+            earlier = None
+        self.entries[slide_id] = entry.model_copy(update={"shard": earlier})
+
+    def save(self) -> None:
+        """Write the ledger, keeping what another run has added to it meanwhile."""
+        ours = dict(self.entries)
+        recorded, theirs = read_ledger(self.store, self.encoder)
+        news = {name: entry for name, entry in theirs.items() if self._seen.get(name) != entry}
+        changed = {name: entry for name, entry in ours.items() if self._seen.get(name) != entry}
+        merged = ours | (news if recorded == self.recipe else {}) | changed
+        if merged != theirs or recorded != self.recipe:
+            slides = {name: merged[name].model_dump() for name in sorted(merged)}
+            document = {"format": FORMAT, "recipe": self.recipe.model_dump(), "slides": slides}
+            storage.write(storage.join(self.store.url, "ledger", f"{self.encoder}.json"), json.dumps(document).encode())
+        self._seen = ours
+
+
+def slide_table(entries: Iterable[tuple[str, str, Entry]]) -> pd.DataFrame:
+    """The rows of slides.csv, from slide id, encoder and entry."""
+    rows = []
+    for slide_id, encoder, entry in entries:
+        shard = entry.shard if entry.status == "done" else None
+        facts = (0, 0, entry.mpp, entry.reader, entry.reason, None)
+        if shard:
+            reason = f"{shard.dropped_tiles} damaged tiles were dropped" if shard.dropped_tiles else entry.reason
+            facts = (shard.tiles, shard.dropped_tiles, shard.origin.mpp, shard.reader, reason, shard.precision)  # type: ignore[assignment]
+        rows.append((slide_id, encoder, entry.status, *facts, entry.attempt.path))
+    columns = ["slide_id", "encoder", "status", "tiles", "dropped_tiles", "mpp", "reader", "reason", "precision", "path"]
+    return pd.DataFrame(rows, columns=columns).sort_values(["slide_id", "encoder"], ignore_index=True)
+
+
+def save_all(store: Store, ledgers: Iterable[Ledger]) -> None:
+    """Save the ledgers, and write slides.csv from those of every encoder."""
+    for ledger in ledgers:
+        ledger.save()
+    encoders = [base_name(f.url).removesuffix(".json") for f in storage.list_files(storage.join(store.url, "ledger"))]
+    entries = [(name, e, entry) for e in encoders for name, entry in read_ledger(store, e)[1].items()]
+    write_csv(storage.join(store.url, "slides.csv"), slide_table(entries))
+
+
+def tally(table: pd.DataFrame) -> str:
+    counts = Counter(table["status"])
+    states = ", ".join(f"{count:,} {status}" for status, count in sorted(counts.items()))
+    return f"{table['tiles'].sum():,} tiles; slides: {states}"

@@ -1,0 +1,92 @@
+"""One slide's features as one Parquet file."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.errors import SlideError
+from pulmo_ray.base.records import ShardInfo, require_format
+
+FORMAT = 1
+_ROW_GROUP_BYTES = 32 * 2**20
+_FOOTER_GUESS = 2**16
+
+
+@dataclass(frozen=True)
+class Shard:
+    """`embeddings` is float16 [N, D] and `corners` is [N, 2], the level-0 x and y. Imports may lack both others."""
+
+    info: ShardInfo
+    embeddings: np.ndarray
+    corners: np.ndarray | None
+    tissue: np.ndarray | None
+
+
+def write_shard(url: str, shard: Shard) -> int:
+    """Publish a shard whole, and return its size in bytes."""
+    rows, width = shard.embeddings.shape
+    # Nullable items make reading three times slower.
+    vector = pa.list_(pa.field("element", pa.float16(), nullable=False), width)
+    x, y = [[None] * rows] * 2 if shard.corners is None else shard.corners.T
+    columns = {
+        "slide_id": pa.repeat(shard.info.slide_id, rows),
+        "x": pa.array(x, pa.int64()),
+        "y": pa.array(y, pa.int64()),
+        "tissue": pa.array([None] * rows if shard.tissue is None else shard.tissue, pa.float32()),
+        "embedding": pa.FixedSizeListArray.from_arrays(pa.array(np.ravel(shard.embeddings)), type=vector),
+    }
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        pa.table(columns, metadata={"pulmo": shard.info.model_dump_json()}),
+        sink,
+        compression="none",
+        use_dictionary=["slide_id"],
+        write_statistics=["slide_id", "x", "y", "tissue"],
+        write_page_checksum=True,
+        row_group_size=max(_ROW_GROUP_BYTES // (2 * width), 1),
+    )
+    data = sink.getvalue()
+    storage.write(url, memoryview(data).cast("B"))
+    return data.size
+
+
+@contextmanager
+def _reading(url: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, OSError) as error:
+        raise SlideError(f"{url} is damaged, or not a pulmo shard. Delete it and extract again ({error})") from error
+
+
+def _info(schema: pa.Schema, url: str) -> ShardInfo:
+    facts = json.loads(schema.metadata[b"pulmo"])
+    require_format(facts["format"], FORMAT, url)
+    return ShardInfo(**facts)
+
+
+def read_info(url: str) -> ShardInfo:
+    """A shard's metadata, from its footer alone."""
+    with _reading(url):
+        tail = storage.read(url, last=_FOOTER_GUESS)
+        if (length := int.from_bytes(tail[-8:-4], "little") + 12) > len(tail) and tail.endswith(b"PAR1"):
+            tail = storage.read(url, last=length)
+        return _info(pq.read_schema(pa.BufferReader(tail)), url)
+
+
+def read_shard(url: str) -> Shard:
+    with _reading(url):
+        file = pq.ParquetFile(pa.BufferReader(storage.read(url)), page_checksum_verification=True)
+        table = file.read(["x", "y", "tissue", "embedding"], use_threads=False)
+        values = np.concatenate([chunk.flatten().to_numpy() for chunk in table["embedding"].chunks])
+        return Shard(
+            _info(file.schema_arrow, url),
+            values.reshape(len(table), -1),
+            None if table["x"].null_count else np.column_stack([table["x"].to_numpy(), table["y"].to_numpy()]),
+            None if table["tissue"].null_count else table["tissue"].to_numpy(),
+        )

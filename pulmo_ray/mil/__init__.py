@@ -1,0 +1,1 @@
+"""Bags to predictions: aggregators, objectives and the fit loop."""

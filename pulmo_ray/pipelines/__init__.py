@@ -1,0 +1,1 @@
+"""One file per verb. The only code that imports Ray."""

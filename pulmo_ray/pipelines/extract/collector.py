@@ -1,0 +1,111 @@
+"""The driver's end of the stream: join each slide's pieces, publish its shards, and keep the books."""
+
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self
+
+from pulmo_ray.base.errors import PulmoError, SlideError
+from pulmo_ray.features.assembly import Assembly
+from pulmo_ray.features.ledger import Entry, Ledger, save_all
+from pulmo_ray.pipelines.extract.plan import Job, attempt_of
+from pulmo_ray.pipelines.extract.workers import Message
+from pulmo_ray.pipelines.runtime.progress import progress_bar
+
+_WRITERS = 4
+_SAVE_EVERY_S = 5
+
+
+class Collector:
+    def __init__(self, jobs: list[Job], ledgers: dict[str, Ledger]) -> None:
+        self.encoded = 0
+        self._jobs = {job.source.slide_id: job for job in jobs}
+        self._ledgers = ledgers
+        self._open = {(job.source.slide_id, name) for job in jobs for name in job.known}
+        self._assemblies: dict[tuple[str, str], Assembly] = {}
+        self._writers = ThreadPoolExecutor(_WRITERS)
+        self._writes: deque[Future[None]] = deque()
+        self._next_save = time.monotonic() + _SAVE_EVERY_S
+        self._bar = progress_bar("extract", "tiles")
+        # The tiles of slides that no reader has opened yet are estimated from their bytes.
+        self._total = len(self._open)
+        self._unseen_bytes = sum(job.source.size * len(job.known) for job in jobs)
+        self._seen_bytes = self._seen_tiles = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: Any, *_: Any) -> None:
+        self._writers.shutdown()
+        self._bar.close()
+        with suppress(*([PulmoError] if failure else [])):
+            self._save()
+            self._wait_for_writes(0)
+
+    def unfinished(self) -> list[Job]:
+        jobs = [
+            replace(job, known={name: origin for name, origin in job.known.items() if (slide_id, name) in self._open})
+            for slide_id, job in self._jobs.items()
+        ]
+        return [job for job in jobs if job.known]
+
+    def fail_unfinished(self, reason: str) -> None:
+        for key in sorted(self._open):
+            self._end(key, Entry(status="failed", reason=reason))
+
+    def take(self, message: Message) -> None:
+        for name, verdict in message.verdicts.items():
+            if (message.slide_id, name) in self._open:
+                self._end((message.slide_id, name), verdict)
+        for name, piece in message.pieces.items():
+            if (key := (message.slide_id, name)) not in self._open:
+                continue
+            if key not in self._assemblies:
+                self._assemblies[key] = Assembly(piece.info)
+                self._count(message.slide_id, piece.info.tiles)
+            self.encoded += len(piece.rows)
+            try:
+                self._assemblies[key].add(piece, *message.encoded.get(name, (None, "")))
+                if self._assemblies[key].complete:
+                    self._publish(key)
+            except SlideError as error:
+                self._end(key, Entry(status="failed", reason=str(error), reader=piece.info.reader, mpp=piece.info.mpp))
+        self._wait_for_writes(2 * _WRITERS)
+        expected = self._seen_tiles + round(self._unseen_bytes * self._seen_tiles / max(self._seen_bytes, 1))
+        self._bar.total = max(expected, self.encoded, 1)
+        self._bar.set_postfix_str(f"{self._total - len(self._open):,}/{self._total:,} shards", refresh=False)
+        self._bar.update(self.encoded - self._bar.n)
+        if time.monotonic() > self._next_save:
+            self._save()
+
+    def _count(self, slide_id: str, tiles: int) -> None:
+        size = self._jobs[slide_id].source.size
+        self._unseen_bytes -= size
+        self._seen_bytes += size
+        self._seen_tiles += tiles
+
+    def _publish(self, key: tuple[str, str]) -> None:
+        shard = self._assemblies[key].shard()
+        del self._assemblies[key]
+        self._open.remove(key)
+        attempt = attempt_of(self._jobs[key[0]].source)
+        self._writes.append(self._writers.submit(self._ledgers[key[1]].publish, shard, attempt))
+
+    def _end(self, key: tuple[str, str], verdict: Entry) -> None:
+        self._open.remove(key)
+        source = self._jobs[key[0]].source
+        if self._assemblies.pop(key, None) is None:
+            self._unseen_bytes -= source.size
+        self._ledgers[key[1]].note(source.slide_id, verdict.model_copy(update={"attempt": attempt_of(source)}))
+
+    def _wait_for_writes(self, leave: int) -> None:
+        while self._writes and (len(self._writes) > leave or self._writes[0].done()):
+            self._writes.popleft().result()
+
+    def _save(self) -> None:
+        """Saving takes at most a fiftieth of the time, however large the store."""
+        started = time.monotonic()
+        save_all(next(iter(self._ledgers.values())).store, self._ledgers.values())
+        self._next_save = time.monotonic() + max(_SAVE_EVERY_S, 50 * (time.monotonic() - started))

@@ -1,0 +1,120 @@
+"""The two stages that run on Ray's workers, and the messages that they send."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pulmo_ray.base.errors import SlideError
+from pulmo_ray.base.records import Origin, Recipe, ShardInfo
+from pulmo_ray.features.assembly import Piece
+from pulmo_ray.features.ledger import Entry
+from pulmo_ray.pipelines.extract.plan import Job
+from pulmo_ray.pipelines.runtime.shipping import Shipment
+
+if TYPE_CHECKING:
+    from pulmo_ray.slides.opened import OpenedSlide
+
+
+@dataclass(frozen=True)
+class Message:
+    """News of one slide, per encoder: a `verdict` that ends it, or a piece of it, first as tiles, then encoded."""
+
+    slide_id: str
+    verdicts: dict[str, Entry] = field(default_factory=dict)
+    pieces: dict[str, Piece] = field(default_factory=dict)
+    tiles: dict[str, np.ndarray] = field(default_factory=dict)
+    encoded: dict[str, tuple[np.ndarray, str]] = field(default_factory=dict)
+
+
+def read_job(job: Job, recipes: dict[str, Recipe], batch: int, cache_gb: float) -> Iterator[Message]:
+    from pulmo_ray.base.devices import prepare_process
+    from pulmo_ray.slides.opened import opened
+
+    prepare_process(threads=1)
+    wanted = {name: recipes[name] for name in job.known}
+    tissue = next(iter(wanted.values())).tissue
+    assert tissue
+    reader = mpp = None
+    try:
+        with opened(job.source, tissue, cache_gb) as slide:
+            reader = slide.slide.reader
+            mpp = slide.scale[0]
+            yield from _read_slide(slide, job, wanted, batch)
+    except SlideError as error:
+        verdict = Entry(status="failed", reason=str(error), reader=reader, mpp=mpp)
+        yield Message(job.source.slide_id, dict.fromkeys(wanted, verdict))
+
+
+def _read_slide(opened: "OpenedSlide", job: Job, recipes: dict[str, Recipe], batch: int) -> Iterator[Message]:
+    from pulmo_ray.slides.grid import tile_geometry
+    from pulmo_ray.slides.tiles import read_tiles
+
+    slide, slide_id, (mpp, mpp_source) = opened.slide, job.source.slide_id, opened.scale
+    origin = Origin(fingerprint=opened.fingerprint, mask=opened.mask_fingerprint, mpp=mpp)
+    # Encoders whose tiles have one size and level share a decode.
+    groups = defaultdict(dict)  # type: ignore[var-annotated]
+    for name, recipe in recipes.items():
+        assert recipe.transform
+        if job.known[name] == origin:  # Touched, moved or copied, but the same.
+            yield Message(slide_id, {name: Entry(status="done")})
+            continue
+        try:
+            groups[tile_geometry(slide, mpp, recipe.tile_um, recipe.transform.resize)][name] = recipe
+        except SlideError as error:
+            yield Message(slide_id, {name: Entry(status="failed", reason=str(error), reader=slide.reader, mpp=mpp)})
+
+    for (tile_px, level), group in groups.items():
+        grid = opened.grid(tile_px, level)
+        if not len(grid):
+            verdict = Entry(status="empty", reason=opened.why_empty(tile_px), reader=slide.reader, mpp=mpp)
+            yield Message(slide_id, dict.fromkeys(group, verdict))
+            continue
+        infos = {
+            name: ShardInfo(
+                **origin.model_dump(),
+                slide_id=slide_id,
+                recipe=recipe,
+                tiles=len(grid),
+                mpp_source=mpp_source,
+                tile_px=tile_px,
+                level=level,
+                width=slide.size[0],
+                height=slide.size[1],
+                bounds=slide.bounds,
+                scanner=slide.scanner,
+                reader=slide.reader,
+            )
+            for name, recipe in group.items()
+        }
+        for tiles in read_tiles(slide, grid, [recipe.transform for recipe in group.values()], batch, job.part):
+            corners = np.column_stack([grid.x[tiles.rows], grid.y[tiles.rows]])
+            place = (tiles.rows, corners, grid.tissue[tiles.rows], tiles.damaged)
+            pieces = {name: Piece(info, *place) for name, info in infos.items()}
+            yield Message(slide_id, pieces=pieces, tiles=dict(zip(group, tiles.views, strict=True)))
+
+
+class EncodeTiles:
+    """An actor that holds every encoder of the run."""
+
+    def __init__(self, shipments: list[Shipment], device: str, threads: int, precision: str, compile: str) -> None:
+        from pulmo_ray.base.devices import prepare_process
+        from pulmo_ray.encoders.embedder import Embedder
+
+        prepare_process(threads)
+        self._weights = ExitStack()
+        encoders = [self._weights.enter_context(shipment.received()) for shipment in shipments]
+        self._embedders = {encoder.spec.name: Embedder(encoder, device, precision, compile) for encoder in encoders}
+
+    def __call__(self, message: Message) -> Message:
+        verdicts, encoded = dict(message.verdicts), {}
+        for name, tiles in message.tiles.items():
+            if len(tiles):
+                try:
+                    encoded[name] = (self._embedders[name](tiles), self._embedders[name].precision)
+                except SlideError as error:
+                    verdicts[name] = Entry(status="failed", reason=str(error))
+        return replace(message, verdicts=verdicts, tiles={}, encoded=encoded)

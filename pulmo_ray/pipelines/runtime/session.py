@@ -1,0 +1,106 @@
+"""Join a Ray cluster, or start a private one that listens on loopback and sends nothing anywhere."""
+
+import logging
+import os
+import site
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pulmo_ray.base.cache import cache_home
+from pulmo_ray.base.errors import InputError
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+_private = False
+
+
+def is_private() -> bool:
+    """Whether the running Ray was started here, and so has one node and our disk."""
+    return _private
+
+
+def private_environment() -> dict[str, str]:
+    """The variables under which to start Ray on this machine.
+
+    Ray's head asks three clouds' metadata addresses who it is, whatever the usage settings say, unless it finds
+    ~/ray_bootstrap_config.yaml. So it gets a home of its own with that file, and its token, in it; and what
+    workers need from the real home is named outright.
+    """
+    home = cache_home() / "ray"
+    home.mkdir(mode=0o700, exist_ok=True)
+    if not (config := home / "ray_bootstrap_config.yaml").exists():
+        config.write_text("{}\n")
+    from_real_home = {
+        "XDG_CACHE_HOME": "~/.cache",
+        "AWS_CONFIG_FILE": "~/.aws/config",
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    return {
+        **{name: os.environ.get(name) or os.path.expanduser(path) for name, path in from_real_home.items()},
+        **_QUIET,
+        "HOME": str(home),
+        "PULMO_USER_HOME": str(Path.home()),
+        "PULMO_CACHE": str(cache_home()),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this keeps Linux on loopback too.
+        "RAY_AUTH_MODE": "token",
+    }
+
+
+def enter_worker() -> None:
+    """Give a worker its user's home back, where the keys to buckets are."""
+    if home := os.environ.get("PULMO_USER_HOME"):
+        os.environ["HOME"] = home
+
+
+@contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def ray_session(address: str | None = None, **private_options: Any) -> Iterator[None]:
+    """Use the Ray that is running in this process, or else the cluster at `address`, or else start one."""
+    global _private
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
+    address = address or os.environ.get("RAY_ADDRESS")
+    private = address in (None, "local")
+    if address and "://" in address:
+        raise InputError(f"--address {address}: give the head's host:port, or send the command with `ray job submit`.")
+    with _environment(private_environment() if private else _QUIET):
+        import ray
+        from ray._private import ray_constants
+
+        # Ray reads the loopback variable when it is first imported, which the user may have done already.
+        ray_constants.ENABLE_RAY_CLUSTER = not private
+        quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+        try:
+            if private:
+                ray.init("local", include_dashboard=False, **quiet, **private_options)
+            else:
+                ray.init(address, **quiet)
+        except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"Cannot join or start Ray ({address or 'local'}): {cause}") from error
+    _private = private
+    try:
+        yield
+    finally:
+        _private = False
+        ray.shutdown()

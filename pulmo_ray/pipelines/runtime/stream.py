@@ -1,0 +1,146 @@
+"""Stream Python objects through Ray Data: items -> reader tasks -> an optional actor pool -> the driver."""
+
+import logging
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from pulmo_ray.base.errors import PulmoError
+from pulmo_ray.pipelines.runtime.resources import Layout, live_nodes
+from pulmo_ray.pipelines.runtime.session import enter_worker
+
+TRIES = 3
+CRASHED = f"its worker crashed {TRIES} times while on this slide (a fault in a decoder, or too little memory)"
+
+
+def _pack(message: Any) -> pa.Table:
+    """One object as one row, so that Ray Data never splits it. Arrays go beside the pickle, and unpack uncopied."""
+    buffers: list[pickle.PickleBuffer] = []
+    head = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
+    parts = [head, *(buffer.raw() for buffer in buffers)]
+    return pa.table({"parts": pa.array([parts], pa.large_list(pa.large_binary()))})
+
+
+def _unpack(table: pa.Table) -> Iterator[Any]:
+    for row in table["parts"] if len(table) else ():
+        head, *buffers = (part.as_buffer() for part in row.values)
+        yield pickle.loads(head, buffers=buffers)
+
+
+def _forward(messages: Callable[[], Iterable[Any]]) -> Iterator[pa.Table]:
+    """An exception travels on as a message, and ends the run in the driver. Only a crash fails a Ray task."""
+    try:
+        for message in messages():
+            if not isinstance(message, BaseException):
+                yield _pack(message)
+            else:
+                raise message
+    except PulmoError as error:
+        yield _pack(error)
+    except Exception as error:
+        import traceback
+
+        yield _pack(RuntimeError("".join(traceback.format_exception(error))))
+
+
+def _read(table: pa.Table, read: Callable[[Any], Iterable[Any]]) -> Iterator[pa.Table]:
+    enter_worker()
+    yield from _forward(lambda: (message for item in table["item"] for message in read(pickle.loads(item.as_py()))))
+
+
+class _Actor:
+    def __init__(self, make: Callable[[], Callable[[Any], Any]]) -> None:
+        enter_worker()
+        self.failure: PulmoError | None = None
+        try:
+            self.process = make()
+        except PulmoError as error:
+            self.failure = error
+
+    def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
+        def results() -> Iterator[Any]:
+            for message in _unpack(table):
+                yield self.failure or (message if isinstance(message, BaseException) else self.process(message))
+
+        yield from _forward(results)
+
+
+@contextmanager
+def _quiet_context(queue_bytes: int | None) -> Iterator[None]:
+    from ray.data import DataContext, ExecutionResources
+
+    context = DataContext.get_current().copy()
+    context.enable_progress_bars = context.enable_operator_progress_bars = context.print_on_execution_start = False
+    context.enable_rich_progress_bars = context.use_ray_tqdm = False
+    # Pass each message on at once. Otherwise a reader gathers 128 MB, and one actor gets it all.
+    context.target_max_block_size = 1
+    # A task that has used up its tries is dropped, and the other slides go on.
+    context.max_errored_blocks = -1
+    context.max_consecutive_actor_init_deaths = TRIES
+    context.execution_no_progress_timeout_s = -1  # A cluster may take long to find a GPU.
+    if queue_bytes:
+        context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=queue_bytes)
+    # Ray Data's messages still reach its log file.
+    consoles = [h for h in logging.getLogger("ray.data").handlers if isinstance(h, logging.StreamHandler)]
+    levels = [handler.level for handler in consoles]
+    for handler in consoles:
+        handler.setLevel(logging.CRITICAL)
+    try:
+        with DataContext.current(context):
+            yield
+    finally:
+        for handler, level in zip(consoles, levels, strict=True):
+            handler.setLevel(level)
+
+
+def stream(
+    unfinished: Callable[[], Sequence[Any]],
+    read: Callable[[Any], Iterable[Any]],
+    layout: Layout,
+    make_actor: Callable[[], Callable[[Any], Any]] | None = None,
+    queue_bytes: int | None = None,
+) -> Iterator[Any]:
+    """The messages of every unfinished item, as they come. What is unfinished afterwards has crashed every time.
+
+    Items are tried afresh after a pass in which a node was lost, so that losing one never counts against them.
+    """
+    import ray.data
+
+    while items := unfinished():
+        nodes = live_nodes().keys()
+        with _quiet_context(queue_bytes):
+            rows = [{"item": pickle.dumps(item)} for item in items]
+            dataset = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
+                _read,
+                fn_kwargs={"read": read},
+                batch_size=None,
+                batch_format="pyarrow",
+                compute=ray.data.TaskPoolStrategy(size=layout.readers),
+                # Resources that differ from the actors' also keep Ray Data from fusing the two stages.
+                num_cpus=layout.reader_cpus,
+                max_retries=TRIES - 1,
+            )
+            if make_actor:
+                dataset = dataset.map_batches(
+                    _Actor,
+                    fn_constructor_args=[make_actor],
+                    batch_size=None,
+                    batch_format="pyarrow",
+                    compute=ray.data.ActorPoolStrategy(min_size=layout.encoders or 1, max_size=layout.encoders),
+                    num_cpus=layout.cpus,
+                    num_gpus=layout.gpus,
+                    max_restarts=-1,
+                    max_task_retries=TRIES - 1,
+                )
+            for bundle in dataset.iter_internal_ref_bundles():
+                for block in ray.get(list(bundle.block_refs)):
+                    for message in _unpack(block):
+                        if isinstance(message, BaseException):
+                            raise message
+                        yield message
+        lost = [node for node in ray.nodes() if not node["Alive"] and node["NodeID"] in nodes]
+        if not lost:
+            return

@@ -1,0 +1,1 @@
+"""Slide to uint8 tiles: readers, scale, tissue and tiling."""

@@ -1,0 +1,170 @@
+"""Turn SLIDES (a file, a folder or a manifest) into a list of slides, by listing alone."""
+
+import hashlib
+import math
+import os
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.names import PICTURE_SUFFIXES, SLIDE_SUFFIXES, base_name, is_file_name, slide_id_of
+from pulmo_ray.base.storage import File
+from pulmo_ray.base.tables import TABLE_SUFFIXES, is_missing, read_table
+from pulmo_ray.config.slides import SlideOptions
+
+MAX_SLIDES = 1_000_000
+_PATH_COLUMNS = ("path", "wsi", "image_path", "slide_path", "file", "filename")
+
+
+@dataclass(frozen=True)
+class Source:
+    """One slide as found at `url`. The first of `files` is the one to open; the others are its companions."""
+
+    slide_id: str
+    url: str
+    files: tuple[File, ...]
+    mpp: float | None = None
+    fallback_mpp: float | None = None
+    mask: File | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def stamp(self) -> str:
+        """Changes if the slide's features might have to, and costs no read."""
+        versions = [(file.url, file.size, file.version) for file in (*self.files, self.mask) if file]
+        return hashlib.sha256(repr((versions, self.mpp, self.fallback_mpp)).encode()).hexdigest()[:24]
+
+
+def find_slides(options: SlideOptions) -> tuple[list[Source], list[str]]:
+    """The slides, and notes on files that were passed over."""
+    url, notes = options.slides, []
+    file = storage.stat(url)
+    if file and url.lower().endswith(TABLE_SUFFIXES):
+        sources = _from_manifest(url)
+    elif file:
+        sources = [replace(_from_file(file), mpp=options.mpp)]
+    else:
+        sources, notes = _from_folder(url, take_pictures=options.mpp is not None, masks=options.masks)
+    if len(sources) > MAX_SLIDES:
+        raise InputError(f"{url} has {len(sources):,} slides; the limit is {MAX_SLIDES:,} a run. Divide them.")
+    for source in sources:
+        if not is_file_name(source.slide_id):
+            raise InputError(f"{source.url}: the id '{source.slide_id}' cannot name a file. Choose another slide_id.")
+    masks = _masks(options.masks, sources) if options.masks else {}
+    return [replace(s, fallback_mpp=options.mpp, mask=s.mask or masks.get(s.slide_id)) for s in sources], notes
+
+
+def collisions(sources: list[Source]) -> list[list[Source]]:
+    """Groups of slides with one id. Case does not count, since on many disks it does not."""
+    groups = defaultdict(list)
+    for source in sources:
+        groups[source.slide_id.casefold()].append(source)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def describe_collision(group: list[Source]) -> str:
+    paths = some(source.url for source in group)
+    return f"the id '{group[0].slide_id}' collides: {paths}. Rename one, or give each a slide_id in a manifest"
+
+
+def _is_dicom(file: File) -> bool:
+    return file.url.lower().endswith(".dcm")
+
+
+def _from_file(file: File) -> Source:
+    companions = []
+    if file.url.lower().endswith(".mrxs"):
+        companions = storage.list_files(file.url[: -len(".mrxs")])
+    elif _is_dicom(file):
+        folder = storage.parent(file.url)
+        beside = [other for other in storage.list_files(folder) if storage.parent(other.url) == folder]
+        companions = [other for other in beside if _is_dicom(other) and other.url != file.url]
+    return Source(slide_id_of(file.url), file.url, (file, *companions))
+
+
+def _from_dicom_folder(folder: str, files: list[File]) -> Source:
+    return Source(base_name(folder), folder, tuple(sorted(files, key=lambda file: -file.size)))
+
+
+def _from_folder(folder: str, take_pictures: bool, masks: str | None) -> tuple[list[Source], list[str]]:
+    files = storage.list_files(folder)
+    if not files and not os.path.isdir(folder):
+        raise InputError(f"{folder}: no such file or folder. Check the path.")
+    files = [file for file in files if masks in (None, folder) or not file.url.startswith(f"{masks}/")]
+    mirax = {file.url[: -len(".mrxs")] for file in files if file.url.lower().endswith(".mrxs")}
+    sources, pictures, series = [], [], defaultdict(list)
+    for file in files:
+        if storage.parent(file.url) in mirax:
+            continue
+        if _is_dicom(file):
+            series[storage.parent(file.url)].append(file)
+        elif file.url.lower().endswith(SLIDE_SUFFIXES):
+            sources.append(_from_file(file))
+        elif file.url.lower().endswith(PICTURE_SUFFIXES):
+            pictures.append(_from_file(file))
+    sources += [_from_dicom_folder(*item) for item in series.items()]
+    # Pictures beside scans are mostly thumbnails and labels, which carry the scan's name.
+    scans = {source.slide_id for source in sources}
+    taken = [p for p in pictures if not scans or (take_pictures and not _named_after(p.slide_id, scans))]
+    if not sources and not taken:
+        raise InputError(f"{folder} holds no slides. Known extensions: {' '.join(SLIDE_SUFFIXES + PICTURE_SUFFIXES)}")
+    passed = len(pictures) - len(taken)
+    notes = [f"Passed over {passed} PNG or JPEG files beside the slides; list them in a manifest to use them."]
+    return sorted(sources + taken, key=lambda source: source.url), notes if passed else []
+
+
+def _named_after(name: str, scans: set[str]) -> bool:
+    stem, word = name[: max(map(name.rfind, "._- "))], name.lower()
+    return name in scans or (stem in scans and any(k in word for k in ("label", "macro", "thumb", "mask", "preview")))
+
+
+def _from_manifest(url: str) -> list[Source]:
+    table = read_table(url, [*_PATH_COLUMNS, "slide_id", "mpp", "mask"])
+
+    def locate(path: str) -> str:
+        if storage.is_remote(path) or path.startswith(("/", "~")):
+            return storage.absolute(path)
+        return storage.absolute(storage.join(storage.parent(url), path.replace("\\", "/").removeprefix("./")))
+
+    def source_at(path: str) -> Source:
+        if file := storage.stat(path):
+            return _from_file(file)
+        if series := [file for file in storage.list_files(path) if _is_dicom(file)]:
+            return _from_dicom_folder(path, series)
+        return Source(slide_id_of(path), path, ())
+
+    path_column = table.require(*_PATH_COLUMNS)
+    with ThreadPoolExecutor(32) as pool:
+        sources = list(pool.map(source_at, map(locate, table.texts(path_column))))
+    if not any(source.files for source in sources):
+        raise InputError(f"{url}: none of its paths exists, such as {sources[0].url}. They are relative to the table.")
+    if column := table.find("slide_id", "sample_id"):
+        sources = [replace(s, slide_id=n or s.slide_id) for s, n in zip(sources, table.cells[column], strict=True)]
+    if column := table.find("mpp", "spacing_at_level_0"):
+        scales = table.numbers(column, optional=True)
+        table.refuse(scales <= 0, column, "µm per pixel must be above 0")
+        sources = [replace(s, mpp=None if math.isnan(m) else float(m)) for s, m in zip(sources, scales, strict=True)]
+    if column := table.find("mask", "mask_path"):
+        given = ~is_missing(table.cells[column])
+        masks = [storage.stat(locate(p)) if has else None for p, has in zip(table.cells[column], given, strict=True)]
+        table.refuse(given.to_numpy() & [mask is None for mask in masks], column, "no such file")
+        sources = [replace(source, mask=mask) for source, mask in zip(sources, masks, strict=True)]
+    return sources
+
+
+def _masks(folder: str, sources: list[Source]) -> dict[str, File]:
+    ids, masks = {source.slide_id for source in sources}, {}
+    for file in storage.list_files(folder):
+        stem, _, suffix = base_name(file.url).rpartition(".")
+        if suffix.lower() in ("png", "geojson") and stem in ids:
+            if stem in masks:
+                raise InputError(f"{folder} has two masks for the slide {stem}. Keep one.")
+            masks[stem] = file
+    if not masks:
+        raise InputError(f"{folder} has no mask named after a slide, such as {sources[0].slide_id}.png or .geojson.")
+    return masks

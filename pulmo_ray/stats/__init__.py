@@ -1,0 +1,1 @@
+"""Predictions to tables: metrics, resampling, tests and reader studies."""
