@@ -74,7 +74,12 @@ class ShortAttention(nn.Module):
 
     def __init__(self, attention: Any) -> None:
         super().__init__()
-        self.qkv, self.proj, self.heads, self.scale = attention.qkv, attention.proj, attention.num_heads, attention.scale
+        self.qkv, self.proj, self.heads, self.scale = (
+            attention.qkv,
+            attention.proj,
+            attention.num_heads,
+            attention.scale,
+        )
 
     def forward(self, x: Tensor, **_: Any) -> Tensor:
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)

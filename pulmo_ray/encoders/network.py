@@ -103,7 +103,9 @@ def merge_lora(base: dict[str, Tensor], checkpoint: dict[str, Tensor], where: st
         re.sub(r"^(module\.)?(backbone\.)?(base_model\.model\.)?|(?<=\.)(base_layer|default)\.", "", key): value
         for key, value in checkpoint.items()
     }
-    layers = [key.removesuffix(".weight") for key in base if re.fullmatch(r"blocks\.\d+\.attn\.(qkv|proj)\.weight", key)]
+    layers = [
+        key.removesuffix(".weight") for key in base if re.fullmatch(r"blocks\.\d+\.attn\.(qkv|proj)\.weight", key)
+    ]
     needed = {f"{layer}.lora_{part}.weight" for layer in layers for part in "AB"}
     if missing := sorted(needed - adapted.keys()):
         raise InputError(f"{where} lacks {len(missing)} of the {len(needed)} LoRA tensors: {some(missing, 2)}.")

@@ -30,7 +30,9 @@ def fetch(spec: EncoderSpec, dry_run: bool = False) -> Path:
         return cached
     local = f"or pass a folder that holds {' or '.join(spec.files)} with --weights"
     if spec.repo is None:
-        raise InputError(f"{spec.name} is not on the hub. Request {spec.files[0]} from its authors; then use --weights.")
+        raise InputError(
+            f"{spec.name} is not on the hub. Request {spec.files[0]} from its authors; then use --weights."
+        )
     from huggingface_hub import errors, hf_hub_download
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)

@@ -57,7 +57,9 @@ class Assembly:
             raise SlideError(f"damaged: {total - kept} of its {total} tiles cannot be decoded. Copy or scan it again")
         facts = {"tiles": kept, "dropped_tiles": total - kept, "precision": "+".join(sorted(self._precisions))}
         rows = slice(None) if kept == total else self._good
-        return Shard(self.info.model_copy(update=facts), self._embeddings[rows], self._corners[rows], self._tissue[rows])
+        return Shard(
+            self.info.model_copy(update=facts), self._embeddings[rows], self._corners[rows], self._tissue[rows]
+        )
 
 
 def _buffer(rows: int, width: int) -> np.ndarray:

@@ -124,7 +124,18 @@ def slide_table(entries: Iterable[tuple[str, str, Entry]]) -> pd.DataFrame:
             reason = f"{shard.dropped_tiles} damaged tiles were dropped" if shard.dropped_tiles else entry.reason
             facts = (shard.tiles, shard.dropped_tiles, shard.origin.mpp, shard.reader, reason, shard.precision)  # type: ignore[assignment]
         rows.append((slide_id, encoder, entry.status, *facts, entry.attempt.path))
-    columns = ["slide_id", "encoder", "status", "tiles", "dropped_tiles", "mpp", "reader", "reason", "precision", "path"]
+    columns = [
+        "slide_id",
+        "encoder",
+        "status",
+        "tiles",
+        "dropped_tiles",
+        "mpp",
+        "reader",
+        "reason",
+        "precision",
+        "path",
+    ]
     return pd.DataFrame(rows, columns=columns).sort_values(["slide_id", "encoder"], ignore_index=True)
 
 

@@ -1,7 +1,5 @@
 """cuCIM for the pixels of SVS and tiled TIFF, with OpenSlide for the metadata and as the judge of damage."""
 
-import ctypes
-import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +8,7 @@ from typing import Any
 import numpy as np
 import tifffile
 
+from pulmo_ray.base.native_output import overheard
 from pulmo_ray.slides.openslide_reader import OpenSlideReader
 from pulmo_ray.slides.slide import DamagedPixels
 
@@ -17,26 +16,12 @@ from pulmo_ray.slides.slide import DamagedPixels
 def _overhear(call: Callable[[], Any]) -> tuple[Any, bytes]:
     """The result of `call` (None if it raises), and whatever native code printed meanwhile.
 
-    cuCIM returns junk for a damaged JPEG tile without raising. The only sign is a message in C's buffered stdout.
+    cuCIM returns junk for a damaged JPEG tile without raising. The only sign is a message on stdout.
     """
-    flush = ctypes.CDLL(None).fflush
-    sys.stdout.flush()
-    flush(None)
     result = None
-    with open(os.memfd_create("cucim"), "rb") as heard:
-        saved = {stream: os.dup(stream) for stream in (1, 2)}
-        try:
-            for stream in saved:
-                os.dup2(heard.fileno(), stream)
-            with suppress(RuntimeError, ValueError):
-                result = call()
-        finally:
-            flush(None)
-            for stream, original in saved.items():
-                os.dup2(original, stream)
-                os.close(original)
-        heard.seek(0)
-        return result, heard.read()
+    with overheard() as heard, suppress(RuntimeError, ValueError):
+        result = call()
+    return result, bytes(heard)
 
 
 def _coding(page: Any) -> tuple[Any, ...]:
@@ -52,7 +37,7 @@ class CucimReader(OpenSlideReader):
         self._native: dict[int, tuple[int, float, tuple[int, int], np.ndarray]] = {}
         self._image: Any = None
         if self.vendor in ("aperio", "generic-tiff") and sys.platform == "linux":
-            with suppress(ImportError):
+            with suppress(ImportError), overheard():  # It complains when there is no GPU.
                 from cucim.clara import CuImage
 
                 self._image, _ = _overhear(lambda: CuImage(path))

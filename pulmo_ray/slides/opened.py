@@ -22,7 +22,9 @@ from pulmo_ray.slides.user_mask import read_mask
 class OpenedSlide:
     """Each costly step runs when it is first asked for, and once."""
 
-    def __init__(self, source: Source, slide: Slide, paths: list[str], mask: str | None, settings: TissueSettings) -> None:
+    def __init__(
+        self, source: Source, slide: Slide, paths: list[str], mask: str | None, settings: TissueSettings
+    ) -> None:
         self.source, self.slide, self.settings = source, slide, settings
         self._paths, self._mask_path = paths, mask
 

@@ -11,10 +11,13 @@ from typing import Any
 
 from pulmo_ray.base.cache import cache_home
 from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.native_output import overheard
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    # Ray's C++ core writes notices straight to stderr, one of them for every actor pool that can restart.
+    "RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal"),
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
 _private = False
@@ -83,7 +86,7 @@ def ray_session(address: str | None = None, **private_options: Any) -> Iterator[
     private = address in (None, "local")
     if address and "://" in address:
         raise InputError(f"--address {address}: give the head's host:port, or send the command with `ray job submit`.")
-    with _environment(private_environment() if private else _QUIET):
+    with _environment(private_environment() if private else _QUIET), overheard():
         import ray
         from ray._private import ray_constants
 
@@ -100,7 +103,8 @@ def ray_session(address: str | None = None, **private_options: Any) -> Iterator[
             raise InputError(f"Cannot join or start Ray ({address or 'local'}): {cause}") from error
     _private = private
     try:
-        yield
+        with _environment(_QUIET):
+            yield
     finally:
         _private = False
         ray.shutdown()

@@ -2,10 +2,13 @@
 
 import logging
 import pickle
+import traceback
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from pulmo_ray.base.errors import PulmoError
@@ -21,7 +24,10 @@ def _pack(message: Any) -> pa.Table:
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
     parts = [head, *(buffer.raw() for buffer in buffers)]
-    return pa.table({"parts": pa.array([parts], pa.large_list(pa.large_binary()))})
+    # Built by hand, because pa.array never releases a memoryview that it is given.
+    offsets = pa.py_buffer(np.cumsum([0, *map(len, parts)], dtype=np.int64))
+    values = pa.Array.from_buffers(pa.large_binary(), len(parts), [None, offsets, pa.py_buffer(b"".join(parts))])
+    return pa.table({"parts": pa.LargeListArray.from_arrays([0, len(parts)], values)})
 
 
 def _unpack(table: pa.Table) -> Iterator[Any]:
@@ -34,15 +40,10 @@ def _forward(messages: Callable[[], Iterable[Any]]) -> Iterator[pa.Table]:
     """An exception travels on as a message, and ends the run in the driver. Only a crash fails a Ray task."""
     try:
         for message in messages():
-            if not isinstance(message, BaseException):
-                yield _pack(message)
-            else:
-                raise message
+            yield _pack(message)
     except PulmoError as error:
         yield _pack(error)
     except Exception as error:
-        import traceback
-
         yield _pack(RuntimeError("".join(traceback.format_exception(error))))
 
 
@@ -84,12 +85,14 @@ def _quiet_context(queue_bytes: int | None) -> Iterator[None]:
     if queue_bytes:
         context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=queue_bytes)
     # Ray Data's messages still reach its log file.
-    consoles = [h for h in logging.getLogger("ray.data").handlers if isinstance(h, logging.StreamHandler)]
+    consoles = [handler for handler in logging.getLogger("ray.data").handlers if handler.name == "console"]
     levels = [handler.level for handler in consoles]
     for handler in consoles:
         handler.setLevel(logging.CRITICAL)
     try:
-        with DataContext.current(context):
+        with DataContext.current(context), warnings.catch_warnings():
+            # Ray 2.61 has no other way to bound a task's retries.
+            warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
             yield
     finally:
         for handler, level in zip(consoles, levels, strict=True):
