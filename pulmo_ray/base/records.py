@@ -1,11 +1,15 @@
 """The records that pass between packages and into stored files."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from pulmo_ray.base.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 class Record(BaseModel):
@@ -91,6 +95,14 @@ class ShardInfo(Origin):
     @property
     def origin(self) -> Origin:
         return Origin(fingerprint=self.fingerprint, mask=self.mask, mpp=self.mpp)
+
+
+@dataclass(frozen=True)
+class Bag:
+    """A sample's `embeddings` [N, D] and, where they are known, the `cells` [N, 2] of its tiles: column and row."""
+
+    embeddings: "np.ndarray"
+    cells: "np.ndarray | None" = None
 
 
 def require_format(found: object, known: int, where: str) -> None:

@@ -162,3 +162,9 @@ def download(file: File, path: Path) -> None:
                 data, start = data[written:], start + written
 
         list(pool.map(copy, range(0, file.size, _RANGE_BYTES)))
+
+
+def require_writable(folder: str) -> None:
+    """Find out before the work, not after it."""
+    write(probe := join(folder, f".{uuid.uuid4().hex}.tmp"), b"")
+    delete(probe)

@@ -204,7 +204,11 @@ def _table(url: str, rows: list[Sequence[Any]], header_at: int) -> Table:
 
 
 def write_csv(url: str, frame: pd.DataFrame) -> None:
-    """Write a CSV whose text stays text in a spreadsheet. `read_table` takes the protection off again."""
+    storage.write(url, as_csv(frame))
+
+
+def as_csv(frame: pd.DataFrame) -> bytes:
+    """A CSV whose text stays text in a spreadsheet. `read_table` takes the protection off again."""
 
     def protect(cell: Any) -> Any:
         is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
@@ -213,4 +217,4 @@ def write_csv(url: str, frame: pd.DataFrame) -> None:
     safe = frame.copy()
     for column in safe.select_dtypes(exclude=["number", "bool"]):
         safe[column] = safe[column].map(protect)
-    storage.write(url, safe.rename(columns=protect).to_csv(index=False, lineterminator="\n").encode())
+    return safe.rename(columns=protect).to_csv(index=False, lineterminator="\n").encode()

@@ -75,3 +75,19 @@ class DeviceOptions(Options):
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="Where models run. auto takes GPUs if there are any; cuda waits for a cluster to add one."
     )
+
+
+class SeedOptions(Options):
+    seed: int = Field(0, ge=0, lt=2**32, description="Decides every random draw.")
+
+
+class PatientOptions(Options):
+    patient_col: str | None = Field(None, description="Column of patient ids. Default: patient_id, or a name like it.")
+
+
+class IdOptions(PatientOptions):
+    slide_col: str | None = Field(None, description="Column of slide ids. Default: slide_id, or a name like it.")
+
+
+class DoctorConfig(Options):
+    offline: bool = Field(False, description="Do not ask the hub which weights can be downloaded.")

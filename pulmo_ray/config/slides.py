@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from pulmo_ray.base.records import TissueSettings
+from pulmo_ray.config.cohort import LabelOptions
 from pulmo_ray.config.options import CacheOptions, ClusterOptions, DeviceOptions, Location, OneOrMore, Text
 
 DEFAULT_TILE_UM = 128.0
@@ -48,8 +49,9 @@ class SlideOptions(ClusterOptions, CacheOptions):
         return None if self.tiling == "paper" else self.tile_um or recommended
 
 
-class CheckConfig(SlideOptions):
+class CheckConfig(SlideOptions, LabelOptions):
     out: Location = Field(description="Folder for slides.csv, masks, previews and findings.")
+    labels: Location | None = Field(None, description="Table of slides, patients and labels to check as well.")
 
 
 class ExtractConfig(SlideOptions, DeviceOptions):

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from pulmo_ray.config.features import ExportConfig, ImportConfig
-from pulmo_ray.config.options import Options
+from pulmo_ray.config.options import DoctorConfig, Options
 from pulmo_ray.config.slides import CheckConfig, ExtractConfig
+from pulmo_ray.config.stats import AnalyseConfig, AssignConfig, CompareConfig, EvaluateConfig
 from pulmo_ray.config.train import DemoConfig, TrainConfig
 
 
@@ -25,6 +26,10 @@ VERBS = [
     Verb("import", "import_features", ImportConfig, "Bring features from other tools into a store."),
     Verb("export", "export_features", ExportConfig, "Write a store as the h5 files of TRIDENT and CLAM."),
     Verb("train", "train", TrainConfig, "Cross-validate a slide-level model on a feature store."),
+    Verb("evaluate", "evaluate", EvaluateConfig, "Score a table of predictions, with intervals and figures."),
+    Verb("compare", "compare", CompareConfig, "Test the differences between models, or between cohorts."),
+    Verb("readers assign", "readers_assign", AssignConfig, "Draw the schedule of a crossover reader study."),
+    Verb("readers analyse", "readers_analyse", AnalyseConfig, "Analyse the reads of a crossover reader study."),
     Verb("list", "list_models", Options, "List the encoders and aggregators."),
-    Verb("doctor", "doctor", Options, "Report devices, readers and access to weights."),
+    Verb("doctor", "doctor", DoctorConfig, "Report devices, readers and access to weights."),
 ]

@@ -60,3 +60,7 @@ def plan_layout(nodes: list[Node], device: str, weight_bytes: int, slide_bytes: 
     # An encoder takes seconds to start, which a job of a few megabytes does not repay.
     encoders = min(encoders, 1 + int(slide_bytes * weight_bytes / 5e14))
     return Layout(device, encoders, threads, 0.75 * threads, 0, -(-cpus // 8) * per_core, 0.125)
+
+
+def readers_alone(remote: bool) -> Layout:
+    return Layout("cpu", 0, 1, 0, 0, None, 0.5 if remote else 1)

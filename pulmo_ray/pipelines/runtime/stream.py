@@ -23,7 +23,7 @@ def _pack(message: Any) -> pa.Table:
     """One object as one row, so that Ray Data never splits it. Arrays go beside the pickle, and unpack uncopied."""
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
-    parts = [head, *(buffer.raw() for buffer in buffers)]
+    parts: list[bytes | memoryview] = [head, *(buffer.raw() for buffer in buffers)]
     # Built by hand, because pa.array never releases a memoryview that it is given.
     offsets = pa.py_buffer(np.cumsum([0, *map(len, parts)], dtype=np.int64))
     values = pa.Array.from_buffers(pa.large_binary(), len(parts), [None, offsets, pa.py_buffer(b"".join(parts))])
@@ -117,7 +117,7 @@ def stream(
         with _quiet_context(queue_bytes):
             rows = [{"item": pickle.dumps(item)} for item in items]
             dataset = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
-                _read,
+                _read,  # type: ignore[arg-type]
                 fn_kwargs={"read": read},
                 batch_size=None,
                 batch_format="pyarrow",

@@ -1,0 +1,96 @@
+"""Folds by patient. A split is a table of `sample` (a row of the samples), `fold` and `role`."""
+
+import numpy as np
+import pandas as pd
+
+from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.config.cohort import SplitOptions
+
+ROLES = ("train", "val", "test")
+_VALIDATION_SHARE = 0.2
+
+
+def _strata(samples: pd.DataFrame) -> pd.Series:
+    """By patient: the rarest of their outcomes."""
+    outcome = samples["label" if "label" in samples else "event"].astype(str)
+    rarity = samples["patient_id"].groupby(outcome).transform("nunique")
+    ranked = pd.DataFrame({"patient": samples["patient_id"], "rarity": rarity, "outcome": outcome})
+    return ranked.sort_values(["patient", "rarity", "outcome"]).groupby("patient")["outcome"].first()
+
+
+def _shuffled(samples: pd.DataFrame, rng: np.random.Generator) -> pd.Series:
+    strata = _strata(samples)
+    return strata.iloc[rng.permutation(len(strata))].sort_values(kind="stable")
+
+
+def _carve(samples: pd.DataFrame, share: float, rng: np.random.Generator) -> pd.Series:
+    """Which samples are of a `share` of each stratum's patients: at least one of them, but never all."""
+    strata = _shuffled(samples, rng)
+    size = strata.groupby(strata).transform("size")
+    chosen = strata.groupby(strata).cumcount() < np.minimum(np.maximum((share * size).round(), 1), size - 1)
+    return samples["patient_id"].map(chosen)
+
+
+def with_validation(
+    samples: pd.DataFrame, roles: pd.Series, fold: int, seed: int, share: float = _VALIDATION_SHARE
+) -> pd.DataFrame:
+    """One fold's rows from `roles` by sample. Without validation rows, they are carved from training."""
+    roles = roles.sort_index()
+    if not (roles == "val").any():
+        carved = _carve(samples.loc[roles.index[roles == "train"]], share, np.random.default_rng([seed, 1, fold]))
+        roles[carved.index[carved]] = "val"
+    return pd.DataFrame({"sample": roles.index, "fold": fold, "role": roles.to_numpy()})
+
+
+def make_splits(samples: pd.DataFrame, options: SplitOptions, sites: pd.Series | None = None) -> pd.DataFrame:
+    rng, share = np.random.default_rng([options.seed, 0]), _VALIDATION_SHARE
+    if options.holdout:
+        tests, share = [_carve(samples, options.holdout, rng)], 0.1 / (1 - options.holdout)
+    elif sites is not None:
+        tests = _by_site(samples, sites, options)
+    else:
+        patients = _shuffled(samples, rng).index
+        if len(patients) < options.folds:
+            raise InputError(f"{len(patients)} patients cannot fill {options.folds} folds. Lower --folds.")
+        dealt = samples["patient_id"].map(pd.Series(np.arange(len(patients)) % options.folds, patients))
+        tests = [dealt == fold for fold in range(options.folds)]
+    roles = [test.map({True: "test", False: "train"}) for test in tests]
+    return pd.concat(
+        [with_validation(samples, r, fold, options.seed, share) for fold, r in enumerate(roles)], ignore_index=True
+    )
+
+
+def _by_site(samples: pd.DataFrame, sites: pd.Series, options: SplitOptions) -> list[pd.Series]:
+    """`sites` is by patient. The largest go first, each to the smallest fold so far."""
+    sizes = sites.sort_values().value_counts()
+    if len(sizes) < 2:
+        raise InputError(f"--holdout-by {options.holdout_by}: every patient has the same value.")
+    loads, fold_of = np.zeros(min(options.folds, len(sizes))), {}
+    for site, size in sizes.items():
+        fold_of[site] = int(loads.argmin())
+        loads[fold_of[site]] += size
+    dealt = samples["patient_id"].map(sites).map(fold_of)
+    return [dealt == fold for fold in range(len(loads))]
+
+
+def require_trainable(samples: pd.DataFrame, splits: pd.DataFrame) -> None:
+    for fold, rows in splits.groupby("fold"):
+        train = samples.loc[rows.loc[rows["role"] == "train", "sample"]]
+        if "label" in samples and (absent := sorted(set(samples["label"]) - set(train["label"]))):
+            counts = samples.groupby("label")["patient_id"].nunique()
+            names = some(f"{name} ({counts[name]} in all)" for name in absent)
+            raise InputError(
+                f"Fold {fold} has no training patient of the class {names}. "
+                "Merge or drop rare classes with --classes, or split in another way."
+            )
+        if "event" in samples and not train["event"].any():
+            raise InputError(f"Fold {fold} has no event among its training patients. Check --event or --censored.")
+        if empty := set(ROLES) - set(rows["role"]):
+            raise InputError(
+                f"Fold {fold} has no {min(empty)} rows: {samples['patient_id'].nunique()} patients are too few."
+            )
+
+
+def split_table(samples: pd.DataFrame, splits: pd.DataFrame) -> pd.DataFrame:
+    """The rows of splits.csv."""
+    return splits.join(samples[["sample_id", "patient_id"]], on="sample")[["sample_id", "patient_id", "fold", "role"]]

@@ -1,0 +1,66 @@
+"""The subgroups of a table of predictions, from its own columns or from a label table's."""
+
+import numpy as np
+import pandas as pd
+
+from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, find_column
+from pulmo_ray.base.predictions import Predictions
+from pulmo_ray.base.tables import Table, fold_spelling, is_missing, one_spelling
+from pulmo_ray.cohort.labels import read_clinical
+from pulmo_ray.cohort.samples import IdIndex
+from pulmo_ray.config.stats import EvaluateConfig
+
+MAX_GROUPS = 100
+
+
+def subgroups(found: Predictions, own: Table, config: EvaluateConfig) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Each group's rows, and notes. A group has the name of its value, or COLUMN=VALUE where that is ambiguous."""
+    if config.labels and not config.by:
+        raise InputError("--labels supplies subgroups. Name their column with --by.")
+    table = read_clinical(config.labels, config, *config.by) if config.labels else own
+    links = _links(found, table, config) if config.labels else pd.Series(own.cells.index)
+    groups: dict[str, np.ndarray] = {}
+    notes = []
+    for column in dict.fromkeys(map(table.require, config.by)):
+        cells = table.cells[column]
+        values = links.map(one_spelling(cells).mask(is_missing(cells))).dropna()
+        by_sample = values.groupby(level=0)
+        if (several := by_sample.nunique() > 1).any():
+            names = some(found.sample[several.index[several]], 3)
+            raise InputError(f"{table.url}: the rows of {names} disagree on {column}, so they fit no one subgroup.")
+        values = by_sample.first()
+        if not 0 < values.nunique() <= MAX_GROUPS:
+            raise InputError(f"{table.url}: {column} has {values.nunique():,} values; --by takes 1 to {MAX_GROUPS}.")
+        if len(values) < len(found):
+            notes.append(f"{len(found) - len(values):,} samples have no {column}, and are in none of its subgroups.")
+        is_plain = len(config.by) == 1 and "all" not in map(fold_spelling, values.unique())
+        groups |= {v if is_plain else f"{column}={v}": rows.index.to_numpy() for v, rows in values.groupby(values)}
+    return groups, notes
+
+
+def _links(found: Predictions, table: Table, config: EvaluateConfig) -> pd.Series:
+    """The table's rows for each sample: those of its slides, or else of its patient."""
+    slide = find_column(table, config.slide_col, SLIDE_COLUMNS)
+    patient = table.find(*filter(None, [config.patient_col]), *PATIENT_COLUMNS)
+    if not slide and not patient:
+        raise InputError(
+            f"{table.url} has no column of slides or patients. Name one with --slide-col or --patient-col."
+        )
+    links: dict[int, list[int]] = {}
+    for column, ids in [(slide, found.sample), (patient, found.patient)]:
+        if column:
+            cells = table.cells[column]
+            names = cells.str.split(";").explode().str.strip() if column == slide else barcodes(cells).fillna(cells)
+            owners: dict[str, list[int]] = {}
+            for sample, name in enumerate(ids):
+                for part in name.split(";") if column == slide else [name]:
+                    owners.setdefault(part.strip(), []).append(sample)
+            index, known = IdIndex(owners), set(links)
+            for row, name in names.items():
+                for sample in owners.get(index.find(name) or "", ()):
+                    if sample not in known:
+                        links.setdefault(sample, []).append(row)
+    if not links:
+        raise InputError(f"{table.url} matches none of the predictions, whose samples are {some(found.sample, 3)}.")
+    return pd.Series(links).explode()

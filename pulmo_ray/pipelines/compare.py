@@ -1,0 +1,80 @@
+"""`pulmo compare`: tables of predictions -> aligned models -> tests -> page."""
+
+import os
+from collections.abc import Sequence
+from itertools import takewhile
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.predictions import OVERALL, Classified, Predictions, read_predictions
+from pulmo_ray.base.tables import write_csv
+from pulmo_ray.config.stats import CompareConfig
+from pulmo_ray.pipelines.runtime.tasks import mapper
+from pulmo_ray.report.evaluation import comparison_sections
+from pulmo_ray.report.page import p_text, write_page
+from pulmo_ray.stats.alignment import aligned
+from pulmo_ray.stats.comparison import compare
+from pulmo_ray.stats.resampling import Resampler
+from pulmo_ray.stats.scores import interval_text
+
+MAX_MODELS, _PRINTED_PAIRS = 100, 10
+
+
+def run(config: CompareConfig) -> Outcome:
+    if not 2 <= len(config.predictions) <= MAX_MODELS:
+        raise InputError(f"Give 2 to {MAX_MODELS} tables of predictions, not {len(config.predictions)}.")
+    models: dict[str, Predictions] = {}
+    notes = []
+    for name, url in zip(short_names(config.predictions), config.predictions, strict=True):
+        found, _, remarks = read_predictions(url, config.patient_col)
+        first = next(iter(models.values()), found)
+        models[name] = aligned(first, found, (config.predictions[0], url), paired=not config.independent)
+        notes += [f"{name}: {remark}" for remark in remarks]
+    is_classified = isinstance(first, Classified)
+    metrics = list(dict.fromkeys(config.metric)) or ["auc" if is_classified else "c_index"]
+    if wrong := [metric for metric in metrics if (metric == "c_index") == is_classified]:
+        raise InputError(f"--metric {wrong[0]} does not apply to {config.predictions[0]}.")
+    if not config.independent and first.patients < len(first) and "auc" in metrics:
+        notes.append("DeLong's test is left out: it needs one sample to a patient.")
+
+    pairs = len(models) - 1 if config.against_first else len(models) * (len(models) - 1) / 2
+    # Holm's adjustment multiplies the smallest p by the number of pairs.
+    permutations = config.permutations if "permutations" in config.model_fields_set else max(10_000, int(50 * pairs))
+    width = len(first.classes) if isinstance(first, Classified) else len(first).bit_length()
+    swaps = 0 if config.independent else pairs * permutations * sum(0.1 if m == "auc" else 1 for m in metrics)
+    with mapper(
+        max(map(len, models.values())) * width * (len(models) * config.resamples + swaps), config.address
+    ) as share:
+        resampler = Resampler(config.resamples, permutations, config.seed, config.intervals == "percentile", share)
+        choices = {"paired": not config.independent, "against_first": config.against_first, "wilcoxon": config.wilcoxon}
+        table = compare(models, metrics, resampler, **choices)
+
+    write_csv(listing := storage.join(config.out, "comparisons.csv"), table)
+    main = table[(table["class"] == OVERALL) & (table["test"] == "bootstrap")].head(_PRINTED_PAIRS)
+    lead = [
+        f"{row.a} − {row.b}: {row.metric} {interval_text(row.difference, row.low, row.high)}, "
+        f"adjusted p {p_text(row.p_adjusted) or 'undefined'}"
+        for row in main.itertuples()
+    ]
+    design = "Each cohort's patients are resampled apart" if config.independent else "Tests are paired on patients"
+    method = (
+        f"{design}, with {config.resamples:,} resamples, and widened where predictions are cross-validated. "
+        "Adjusted p is Holm's, over the pairs within one class and test."
+    )
+    page = write_page(config.out, "Comparison", lead, notes, list(comparison_sections(table, method)))
+    return Outcome("\n".join([*lead, *notes, f"Comparisons: {listing}", f"Report:      {page}"]), table)
+
+
+def short_names(urls: Sequence[str]) -> list[str]:
+    """What tells the paths apart: runs/a/predictions.csv and runs/b/predictions.csv are a and b."""
+    paths = [url.split("/") for url in urls]
+    start = min(
+        len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)))), min(map(len, paths)) - 1
+    )
+    parts = [path[start:] for path in paths]
+    if len({path[-1] for path in parts}) == 1 and min(map(len, parts)) > 1:
+        names = ["/".join(path[:-1]) for path in parts]
+    else:
+        names = [os.path.splitext("/".join(path))[0] for path in parts]
+    return names if len(set(names)) == len(names) else [f"{'/'.join(path)} ({n})" for n, path in enumerate(parts, 1)]

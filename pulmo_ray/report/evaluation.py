@@ -1,0 +1,131 @@
+"""The sections of an evaluation's page and of a comparison's, from their tables."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from pulmo_ray.base.predictions import OVERALL
+from pulmo_ray.report import figures
+from pulmo_ray.report.page import Picture, Section, p_text
+from pulmo_ray.stats.resampling import Resampler, fold_allowance
+from pulmo_ray.stats.scores import ALL, interval_text
+
+_NAMES = {"auc": "AUC", "ppv": "PPV", "npv": "NPV", "f1": "F1", "c_index": "C-index"}
+_MAX_DRAWN_CLASSES = 20
+
+
+def _name(metric: str) -> str:
+    return _NAMES.get(metric, metric.capitalize())
+
+
+def with_intervals(table: pd.DataFrame, *columns: str, digits: int = 3) -> list[str]:
+    ends = table[list(columns or ("value", "low", "high"))].to_numpy(float)
+    return [interval_text(value, low, high, digits) for value, low, high in ends]
+
+
+def _wide(table: pd.DataFrame, rows: list[str], texts: list[str]) -> pd.DataFrame:
+    """A column for each metric."""
+    long = table[rows].assign(metric=table["metric"].map(_name), text=texts)
+    return long.groupby([*rows, "metric"], sort=False, dropna=False)["text"].first().unstack(sort=False).reset_index()
+
+
+def _whole(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table["group"] == ALL].drop(columns="group")
+
+
+def method(resampler: Resampler, folds: int) -> str:
+    resamples = f"{resampler.replicates:,} resamples of patients (seed {resampler.seed})"
+    if resampler.percentile:
+        return f"Intervals are plain 95% percentiles of {resamples}. They are too narrow near 1 and across folds."
+    widened = f" For {folds}-fold cross-validation the variance is multiplied by {fold_allowance(folds):.2f}."
+    return f"95% intervals are Wilson's, on the sample size that {resamples} imply.{widened * (folds > 1)}"
+
+
+def evaluation_sections(tables: dict[str, pd.DataFrame], method: str, positive: str | None) -> Iterator[Section]:
+    """`tables` are named as their files. Of two classes, the curves show the `positive` one."""
+    scores = _whole(tables["metrics"])
+    meaning = "Each class is scored against the rest; overall is their mean, or plain accuracy. "
+    yield Section(
+        "Metrics", meaning * ("confusion" in tables) + method, _wide(scores, ["class"], with_intervals(scores))
+    )
+    if scores["fold_mean"].notna().any():
+        spreads = [f"{m:.4f} ± {s:.4f}".replace("nan", "–") for m, s in scores[["fold_mean", "fold_sd"]].to_numpy()]
+        yield Section("Over folds", "Mean ± sample SD.", _wide(scores, ["class"], spreads))
+    if (scores["note"] != "").any():
+        yield Section("Remarks on the metrics", table=scores.loc[scores["note"] != "", ["metric", "class", "note"]])
+    yield from _curve_sections(tables, scores, positive) if "confusion" in tables else _survival_sections(tables)
+    groups = tables["metrics"][tables["metrics"]["class"] == OVERALL]
+    if groups["group"].nunique() > 1:
+        main = groups[groups["metric"] == groups["metric"].iloc[0]]
+        label = f"{_name(main['metric'].iloc[0])} (95% CI)"
+        names = [f"{group} (n = {n:,})" for group, n in zip(main["group"], main["n"], strict=True)]
+        drawn = figures.forest(names, main[["value", "low", "high"]].to_numpy(), label, None)
+        table = _wide(groups, ["group", "n", "patients"], with_intervals(groups))
+        text = "Overall values. A mean leaves out the classes that a subgroup lacks; metrics.csv says where."
+        yield Section("Subgroups", text, table, [Picture("subgroups", "Discrimination by subgroup.", drawn)])
+        if "errors" in tables:
+            errors = tables["errors"]
+            yield Section("Errors by subgroup", table=errors[errors["class"] == positive] if positive else errors)
+
+
+def _curve_sections(tables: dict[str, pd.DataFrame], scores: pd.DataFrame, positive: str | None) -> Iterator[Section]:
+    def drawn(name: str) -> pd.DataFrame:
+        return tables[name][tables[name]["class"] == positive] if positive else tables[name]
+
+    aucs = scores[scores["metric"] == "auc"].set_index("class")["value"].drop(OVERALL)
+    classes = list(aucs.index)
+    pictures = [
+        Picture("roc", "ROC curves, each class against the rest.", figures.roc(drawn("roc"), aucs.to_dict())),
+        Picture("calibration", "Calibration in tenths, with 95% intervals.", figures.calibration(drawn("calibration"))),
+        Picture(
+            "decision_curve",
+            "Net benefit. Dotted: treat all. Dashed: treat none.",
+            figures.decision(drawn("decision_curve")),
+        ),
+    ]
+    if len(classes) <= _MAX_DRAWN_CLASSES:
+        counts = _whole(tables["confusion"])["count"].to_numpy().reshape(len(classes), -1)
+        pictures.insert(
+            1, Picture("confusion", "Calls, shaded by the share of each label.", figures.confusion(counts, classes))
+        )
+    cut = f"The curves show the first {figures.MAX_CURVES} classes." * (len(classes) > figures.MAX_CURVES)
+    yield Section("Discrimination, calibration and net benefit", cut, pictures=pictures)
+    if "operating_points" in tables:
+        points = _whole(tables["operating_points"])
+        text = "Each class is called at or above its threshold. One fitted to these cases flatters the model."
+        yield Section("Operating points", text, _wide(points, ["rule", "class", "threshold"], with_intervals(points)))
+    if "triage" in tables:
+        rows = tables["triage"]
+        values = np.where(rows["value"].notna(), with_intervals(rows), "")
+        table = rows.assign(metric=rows["metric"].map(_name), value=values).drop(columns=["low", "high"])
+        text = (
+            "A bar is met by the lower confidence bound. PPV clears cases from the threshold up, and NPV from it down."
+        )
+        yield Section("Triage", text, table)
+
+
+def _survival_sections(tables: dict[str, pd.DataFrame]) -> Iterator[Section]:
+    summary = tables["survival"]
+    p = summary["logrank_p"].iloc[0]
+    caption = "Kaplan-Meier curves with 95% bands; ticks are censored." + f" Log-rank p = {p_text(p)}." * bool(p == p)
+    picture = Picture("kaplan_meier", caption, figures.kaplan_meier(_whole(tables["kaplan_meier"])))
+    text = "High risk is above the median of the patient's fold. Median follow-up is by reverse Kaplan-Meier."
+    table = summary.assign(logrank_p=summary["logrank_p"].map(p_text)).rename(columns=lambda n: n.replace("_", " "))
+    yield Section("Risk groups", text, table, [picture])
+
+
+def comparison_sections(table: pd.DataFrame, method: str) -> Iterator[Section]:
+    for metric, rows in table.groupby("metric", sort=False):
+        overall = rows[(rows["class"] == OVERALL) & (rows["test"] == "bootstrap")]
+        names = [f"{a} − {b}" for a, b in zip(overall["a"], overall["b"], strict=True)]
+        label = f"Difference in {_name(metric)} (95% CI)"
+        drawn = figures.forest(names, overall[["difference", "low", "high"]].to_numpy(), label, 0)
+        rows = rows.sort_values("class", key=lambda classes: classes != OVERALL, kind="stable")
+        shown = rows[["a", "b", "class", "test", "value_a", "value_b"]].assign(
+            difference=with_intervals(rows, "difference", "low", "high"),
+            p=rows["p"].map(p_text),
+            p_adjusted=rows["p_adjusted"].map(p_text),
+            note=rows["note"],
+        )
+        yield Section(_name(metric), method, shown, [Picture(f"difference_{metric}", "Overall, by bootstrap.", drawn)])

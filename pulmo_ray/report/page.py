@@ -1,0 +1,67 @@
+"""One self-contained HTML page. Every text is escaped, and every picture is an image that can run no script."""
+
+import base64
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+import pandas as pd
+
+from pulmo_ray.base import storage
+
+_SHOWN_ROWS = 400
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An SVG is also saved as figures/<name>.svg."""
+
+    name: str
+    caption: str
+    data: bytes
+    kind: str = "svg+xml"
+
+    @property
+    def source(self) -> str:
+        return f"data:image/{self.kind};base64,{base64.b64encode(self.data).decode()}"
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str = ""
+    table: pd.DataFrame | None = None
+    pictures: list[Picture] = field(default_factory=list)
+
+
+def p_text(p: float) -> str:
+    return "" if pd.isna(p) else f"{p:.3f}" if p >= 0.001 else f"{p:.1e}"
+
+
+def _cell(value: Any) -> str:
+    if pd.isna(value):
+        return ""
+    if isinstance(value, float):
+        return f"{value:.3f}" if abs(value) < 10 else f"{value:,.1f}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def write_page(folder: str, title: str, lead: list[str], notes: list[str], sections: list[Section]) -> str:
+    """Write report.html and its figures, and return the page's path."""
+    figures = {
+        storage.join(folder, "figures", f"{picture.name}.svg"): picture.data
+        for section in sections
+        for picture in section.pictures
+        if picture.kind == "svg+xml"
+    }
+    for url, data in figures.items():
+        storage.write(url, data)
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["cell"] = _cell
+    template = environment.from_string(files("pulmo_ray.report").joinpath("page.html").read_text("utf-8"))
+    facts = {"title": title, "lead": lead, "notes": notes, "shown": _SHOWN_ROWS, "version": version("pulmo-ray")}
+    url = storage.join(folder, "report.html")
+    storage.write(url, template.render(sections=sections, **facts).encode())
+    return url

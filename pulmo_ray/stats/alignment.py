@@ -1,0 +1,40 @@
+"""Line two tables of predictions up, or say why they cannot be."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.predictions import Classified, Predictions, Survival, class_index
+from pulmo_ray.base.tables import fold_spelling
+
+
+def aligned(first: Predictions, other: Predictions, names: tuple[str, str], paired: bool = True) -> Predictions:
+    """`other` with its classes in the order of `first`. Paired models must agree on samples, patients and truth."""
+    both = f"{names[0]} and {names[1]}"
+    if type(first) is not type(other):
+        raise InputError(f"{both} are of different tasks: one has classes, and the other survival.")
+    if isinstance(first, Classified) and isinstance(other, Classified):
+        if len(first.classes) != len(other.classes):
+            raise InputError(f"{both} have different classes: {some(first.classes)}, against {some(other.classes)}.")
+        order = np.array([class_index(other.classes, name, names[1]) for name in first.classes])
+        label = np.argsort(order)[other.label]
+        other = replace(other, classes=first.classes, label=label, probability=other.probability[:, order])
+    if not paired:
+        return other
+    if not np.array_equal(first.sample, other.sample):
+        odd = sorted(set(first.sample) ^ set(other.sample))
+        raise InputError(
+            f"{both} have different samples: {len(odd)} are in only one, such as {some(odd, 3)}. "
+            "Models are compared on the same samples; for separate cohorts, use --independent."
+        )
+    # The C-index is taken within folds, so there they must agree too.
+    for field in ("patient", "time", "event", "fold") if isinstance(first, Survival) else ("patient", "label"):
+        ours, theirs = getattr(first, field), getattr(other, field)
+        if field == "patient":
+            ours, theirs = (np.array([fold_spelling(name) for name in side], object) for side in (ours, theirs))
+        if (differs := ours != theirs).any():
+            raise InputError(
+                f"{both} differ in the {field} of {differs.sum()} samples: {some(first.sample[differs], 3)}."
+            )
+    return other

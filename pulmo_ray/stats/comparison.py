@@ -1,0 +1,178 @@
+"""Differences between models on the same patients, or between cohorts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, replace
+from functools import partial
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+from scipy import special
+from statsmodels.stats.multitest import multipletests
+
+from pulmo_ray.base.predictions import Classified, Predictions, Survival
+from pulmo_ray.stats.metrics import WHY_UNDEFINED, Statistic, ratio, statistic_of
+from pulmo_ray.stats.resampling import (
+    Estimates,
+    Resampler,
+    Z,
+    estimate,
+    fold_allowance,
+    percentiles,
+    permutation_p,
+    variance,
+)
+
+COLUMNS = ["a", "b", "metric", "class", "test", "difference", "low", "high", "p", "p_adjusted", "value_a", "value_b"]
+_NOT_A_TEST = "Not a test on patients: p shrinks as replicates are added"
+
+
+def compare(
+    models: dict[str, Predictions],
+    metrics: Sequence[str],
+    resampler: Resampler,
+    *,
+    paired: bool = True,
+    against_first: bool = False,
+    wilcoxon: bool = False,
+) -> pd.DataFrame:
+    """Every pair of aligned models. Holm's adjustment runs over the pairs, within a metric, class and test."""
+    statistics = {name: statistic_of(found, metrics) for name, found in models.items()}
+    allowances = {name: fold_allowance(found.folds) for name, found in models.items()}
+    estimates = {
+        name: estimate(statistics[name], found.cluster, resampler, allowances[name], 0 if paired else index)
+        for index, (name, found) in enumerate(models.items())
+    }
+    tables = []
+    for a, b in combinations(models, 2):
+        if against_first and a != next(iter(models)):
+            break
+        rows = pd.DataFrame(statistics[a].keys, columns=["metric", "class"])
+        rows = rows.assign(a=a, b=b, value_a=estimates[a].value, value_b=estimates[b].value, note="")
+        rows["difference"] = rows["value_a"] - rows["value_b"]
+        tests = _tests(rows, models[a], models[b], estimates[a], estimates[b], resampler, paired, wilcoxon)
+        tables += [table.assign(test=test) for test, table in tests]
+    table = pd.concat(tables, ignore_index=True)
+    undefined = table["difference"].isna()
+    table.loc[undefined, ["low", "high", "p"]] = np.nan
+    table.loc[undefined, "note"] = "Undefined: " + table["metric"].map(WHY_UNDEFINED)
+    table["p_adjusted"] = table.groupby(["metric", "class", "test"])["p"].transform(_holm)
+    return table[[*COLUMNS, "note"]]
+
+
+def _holm(p: pd.Series) -> pd.Series:
+    known = p.dropna()
+    return pd.Series(multipletests(known, method="holm")[1] if len(known) > 1 else known, known.index).reindex(p.index)
+
+
+def _tests(
+    rows: pd.DataFrame,
+    a: Predictions,
+    b: Predictions,
+    of_a: Estimates,
+    of_b: Estimates,
+    resampler: Resampler,
+    paired: bool,
+    wilcoxon: bool,
+) -> Iterator[tuple[str, pd.DataFrame]]:
+    difference, replicates = rows["difference"].to_numpy(), of_a.replicates - of_b.replicates
+    allowance = max(fold_allowance(a.folds), fold_allowance(b.folds))
+    spread = allowance * variance(replicates)
+    if not paired:
+        spread = sum(fold_allowance(m.folds) * variance(e.replicates) for m, e in [(a, of_a), (b, of_b)])
+    # Two perfect scores never vary between resamples, yet are uncertain: their own intervals then say how much.
+    floor = np.hypot(*(np.maximum(e.value - e.low, e.high - e.value) for e in (of_a, of_b))) / Z
+
+    def wald(spread: np.ndarray, freedom: float) -> pd.DataFrame:
+        error = np.where(spread > 1e-20, np.sqrt(spread), floor)
+        half = special.stdtrit(freedom, 0.975) * error
+        p = np.maximum(2 * special.stdtr(freedom, -np.abs(ratio(difference, error))), np.finfo(float).tiny)
+        return rows.assign(low=np.maximum(difference - half, -1), high=np.minimum(difference + half, 1), p=p)
+
+    bootstrap = wald(spread, min(a.patients, b.patients) - 1)
+    if resampler.percentile:
+        bootstrap["low"], bootstrap["high"] = percentiles(replicates)
+    yield "bootstrap", bootstrap
+    if paired:
+        metrics = list(rows["metric"].unique())
+        yield "permutation", rows.assign(p=np.concatenate([_permute(a, b, m, resampler, allowance) for m in metrics]))
+        is_auc = (rows["metric"] == "auc").to_numpy()
+        if is_auc.any() and a.patients == len(a):
+            assert isinstance(a, Classified) and isinstance(b, Classified)
+            spread = np.zeros(len(rows))
+            spread[is_auc] = allowance * delong_variance(a, b)
+            yield "delong", wald(spread, np.inf)[is_auc]
+    if wilcoxon:
+        from scipy.stats import wilcoxon as signed_rank
+
+        known = [row[np.isfinite(row)] for row in replicates]
+        p = [signed_rank(row).pvalue if row.any() else 1.0 for row in known]
+        yield "wilcoxon-replicates", rows.assign(p=p, note=_NOT_A_TEST)
+
+
+def _share_below(reference: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Ties count half."""
+    ordered = np.sort(reference)
+    doubled = np.searchsorted(ordered, scores, "left") + np.searchsorted(ordered, scores, "right")
+    return ratio(doubled, np.array(2 * len(ordered)))
+
+
+def _placements(truth: np.ndarray, score: np.ndarray) -> np.ndarray:
+    """Each row's share of the other kind's rows that it is rightly ordered against, over the count of its own kind.
+
+    `truth` and `score` are [N, C]. Either kind's rows sum to the AUC.
+    """
+    shares = np.full(score.shape, np.nan)
+    for column, (positive, values) in enumerate(zip(truth.T, score.T, strict=True)):
+        if positive.any() and not positive.all():
+            shares[positive, column] = _share_below(values[~positive], values[positive]) / positive.sum()
+            shares[~positive, column] = (1 - _share_below(values[positive], values[~positive])) / (~positive).sum()
+    return shares
+
+
+def _with_mean(columns: np.ndarray) -> np.ndarray:
+    return np.column_stack([columns, ratio(np.nansum(columns, axis=1), np.isfinite(columns).sum(axis=1))])
+
+
+def delong_variance(a: Classified, b: Classified) -> np.ndarray:
+    """Of the difference in each class's AUC, and in their mean (DeLong, DeLong and Clarke-Pearson 1988)."""
+    truth = a.truth
+    parts = _placements(truth, a.probability) - _placements(truth, b.probability)
+    for side in (truth, ~truth):
+        count = side.sum(axis=0)
+        centred = parts - ratio((parts * side).sum(axis=0), count)
+        parts = np.where(side, centred * np.sqrt(count / np.maximum(count - 1, 1)), parts)
+    return (_with_mean(parts) ** 2).sum(axis=0)
+
+
+def _ranked(found: Predictions) -> Predictions:
+    """Scores as ranks: two models' scores can be exchanged only on a common scale."""
+    if isinstance(found, Survival):
+        return replace(found, risk=pd.Series(found.risk).groupby(found.fold).rank().to_numpy())
+    assert isinstance(found, Classified)
+    return replace(found, probability=pd.DataFrame(found.probability).rank().to_numpy() / len(found))
+
+
+def _stacked(a: Predictions, b: Predictions) -> Predictions:
+    names = [field.name for field in fields(a) if isinstance(getattr(a, field.name), np.ndarray)]
+    return replace(a, **{name: np.concatenate([getattr(a, name), getattr(b, name)]) for name in names})
+
+
+def exchanged(statistic: Statistic, kept: np.ndarray) -> np.ndarray:
+    """The difference after swapping rows that are not `kept`, from a statistic of one side stacked on the other."""
+    return statistic(np.concatenate([kept, 1 - kept])) - statistic(np.concatenate([1 - kept, kept]))
+
+
+def _exchanged_auc(gains: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    return 2 * gains @ kept - gains.sum(axis=1, keepdims=True)
+
+
+def _permute(a: Predictions, b: Predictions, metric: str, resampler: Resampler, allowance: float) -> np.ndarray:
+    both = _stacked(_ranked(a), _ranked(b)) if metric in ("auc", "c_index") else _stacked(a, b)
+    if metric == "auc":  # This difference is linear in the swaps (Bandos, Rockette and Gur 2005).
+        assert isinstance(both, Classified)
+        ours, theirs = np.split(_placements(both.truth, both.probability), 2)
+        measure = partial(_exchanged_auc, 2 * _with_mean(ours - theirs).T)
+    else:
+        measure = partial(exchanged, statistic_of(both, [metric]))
+    return permutation_p(measure(np.ones((len(a), 1)))[:, 0], resampler.permute(measure, a.cluster), allowance)

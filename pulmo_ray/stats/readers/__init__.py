@@ -1,0 +1,1 @@
+"""Crossover reader studies: the schedule, and the analysis of the reads."""

@@ -1,0 +1,62 @@
+"""The metrics table: every metric with its interval, pooled and over folds."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from pulmo_ray.base.predictions import OVERALL, Predictions
+from pulmo_ray.stats.metrics import WHY_UNDEFINED, Statistic, point, ratio, statistic_of
+from pulmo_ray.stats.resampling import Resampler, estimate, fold_allowance, variance
+
+ALL = "all"
+
+
+def score_table(
+    found: Predictions,
+    resampler: Resampler,
+    folds: int,
+    make: Callable[..., Statistic] = statistic_of,
+) -> pd.DataFrame:
+    """`folds` is that of the whole cohort, of which `found` may be a subgroup."""
+    statistic = make(found)
+    estimates = estimate(statistic, found.cluster, resampler, fold_allowance(folds))
+    table = pd.DataFrame(statistic.keys, columns=["metric", "class"])
+    table = table.assign(
+        value=estimates.value, low=estimates.low, high=estimates.high, fold_mean=np.nan, fold_sd=np.nan
+    )
+    undefined = table["value"].isna()
+    notes = table["metric"].map(WHY_UNDEFINED).where(undefined).radd("Undefined: ").fillna("")
+    left_out = undefined.groupby(table["metric"]).transform("sum")
+    partial = (table["class"] == OVERALL) & ~undefined & (left_out > 0)
+    notes[partial] = [f"The mean leaves out {count} undefined classes" for count in left_out[partial]]
+    if folds > 1:
+        parts = [found.rows(rows) for rows in pd.Series(found.fold).groupby(found.fold).indices.values()]
+        by_fold = np.column_stack([point(make(part), len(part)) for part in parts])
+        defined = np.isfinite(by_fold).sum(axis=1)
+        table["fold_mean"], table["fold_sd"] = ratio(np.nansum(by_fold, axis=1), defined), np.sqrt(variance(by_fold))
+        some_folds = (defined < folds) & (notes == "").to_numpy()
+        notes[some_folds] = [f"Defined in {count} of {folds} folds" for count in defined[some_folds]]
+    return table.assign(n=len(found), patients=found.patients, note=notes)
+
+
+def stack_groups(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    """One table with a `group` column in front."""
+    return pd.concat(tables, names=["group"]).reset_index("group").reset_index(drop=True)
+
+
+def interval_text(value: float, low: float, high: float, digits: int = 3) -> str:
+    if np.isnan(value):
+        return "undefined"
+    return f"{value:.{digits}f}" + ("" if np.isnan(low) else f" ({low:.{digits}f} to {high:.{digits}f})")
+
+
+def headline_text(table: pd.DataFrame) -> str:
+    """The first overall metric of a score table, as a sentence."""
+    row = table[table["class"] == OVERALL].iloc[0]
+    name = {"auc": "Macro AUC", "c_index": "C-index"}[row["metric"]]
+    cohort = f"{row['n']:,} samples of {row['patients']:,} patients"
+    if np.isnan(row["value"]):
+        return f"{name} on {cohort}. {row['note']}."
+    folds = f"; over folds {row['fold_mean']:.3f} ± {row['fold_sd']:.3f}" if np.isfinite(row["fold_sd"]) else ""
+    return f"{name} {row['value']:.3f} (95% CI {row['low']:.3f} to {row['high']:.3f}){folds}; {cohort}."
