@@ -128,7 +128,7 @@ def fuse(backbone: Any, dtype: torch.dtype) -> nn.Module:
     for index, block in enumerate(backbone.blocks):
         own = dtype if index else torch.float32
         mlp = block.mlp
-        if type(mlp) is Mlp and type(mlp.act) is nn.GELU and mlp.act.approximate == "none":
+        if type(block.mlp) is Mlp and type(mlp.act) is nn.GELU and mlp.act.approximate == "none":
             mlp.fc1, mlp.act = PackedLinear(mlp.fc1, own, gelu=True), nn.Identity()
         for parent in (block.attn, mlp):
             for name, child in parent.named_children():

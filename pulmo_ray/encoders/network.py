@@ -19,9 +19,9 @@ LORA_ALPHA = 16
 class ConvStem(nn.Module):
     """CTransPath's patch embedding: [B, 3, H, W] to [B, H/4, W/4, C]."""
 
-    def __init__(self, img_size: int, embed_dim: int, norm_layer: Any, **_: Any) -> None:
+    def __init__(self, img_size: tuple[int, int], embed_dim: int, norm_layer: Any, **_: Any) -> None:
         super().__init__()
-        self.grid_size = (img_size // 4, img_size // 4)
+        self.grid_size = (img_size[0] // 4, img_size[1] // 4)
         layers: list[nn.Module] = []
         for before, after in [(3, embed_dim // 8), (embed_dim // 8, embed_dim // 4)]:
             layers += [nn.Conv2d(before, after, 3, 2, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU()]
@@ -60,7 +60,7 @@ class Network(nn.Module):
 
 def build_backbone(spec: EncoderSpec) -> Any:
     """The architecture without a classifier, and with untrained weights."""
-    arguments = spec.arguments | {"num_classes": 0}
+    arguments: dict[str, Any] = spec.arguments | {"num_classes": 0}
     if spec.variant == "swiglu":
         arguments |= {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": nn.SiLU}
     if spec.variant == "conv-stem":

@@ -30,7 +30,7 @@ def make_runner(network: Network, device: str, precision: str, compiled: bool) -
         tuned = copy.deepcopy(network, shared)
         tuned.backbone = cpu.fuse(tuned.backbone, DTYPES[precision])
         return CpuRunner(tuned)
-    general = copy.deepcopy(network).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    general = copy.deepcopy(network).to(memory_format=torch.channels_last)
     forward = torch.autocast("cpu", DTYPES[precision])(general.forward) if precision != "fp32" else general
     return CpuRunner(torch.compile(forward, dynamic=False, options={"freezing": True}) if compiled else forward)
 

@@ -11,7 +11,7 @@ from typing import Literal
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.errors import SlideError
+from pulmo_ray.base.errors import InputError, SlideError
 from pulmo_ray.base.names import base_name
 from pulmo_ray.base.records import Origin, Recipe, Record, ShardInfo, require_format
 from pulmo_ray.base.tables import write_csv
@@ -19,6 +19,7 @@ from pulmo_ray.features.shard import Shard, write_shard
 from pulmo_ray.features.store import Store, read_infos
 
 FORMAT = 1
+_COLUMNS = ["slide_id", "encoder", "status", "tiles", "dropped_tiles", "mpp", "reader", "reason", "precision", "path"]
 Status = Literal["done", "empty", "failed"]
 
 
@@ -66,6 +67,10 @@ def read_ledger(store: Store, encoder: str) -> tuple[Recipe | None, dict[str, En
         return None, {}
 
 
+def failed_slides(store: Store, encoder: str) -> set[str]:
+    return {name for name, entry in read_ledger(store, encoder)[1].items() if entry.status == "failed"}
+
+
 class Ledger:
     """One encoder's part of a store, open for writing features of one recipe."""
 
@@ -87,6 +92,23 @@ class Ledger:
                 recipe.require_same(info.recipe, storage.parent(shards[name].url), remedy)
                 self.entries[name] = Entry(status="done", shard=Published.of(info, shards[name].size))
         self._seen = dict(entries)
+
+    def has_settled(self, slide_id: str, attempt: Attempt) -> bool:
+        """Whether the slide is as it was when it ended done or empty. Failed ones are tried again."""
+        entry = self.entries.get(slide_id)
+        return entry is not None and entry.status != "failed" and entry.attempt.stamp == attempt.stamp
+
+    def refuse_namesake(self, slide_id: str, attempt: Attempt, remedy: str) -> None:
+        """Two hospitals may both have a slide 001. A moved or copied slide has the size that it had."""
+        entry = self.entries.get(slide_id)
+        earlier = entry.attempt if entry and entry.status == "done" else attempt
+        is_other = earlier.path not in ("", attempt.path) and earlier.bytes != attempt.bytes
+        if is_other and (storage.stat(earlier.path) or storage.list_files(earlier.path)):
+            raise InputError(
+                f"The id '{slide_id}' collides: {self.store.url} has it from {earlier.path}, and {attempt.path} is "
+                f"another file. {remedy}, use another --out, or to replace the features, delete "
+                f"{self.store.shard_url(self.encoder, slide_id)}."
+            )
 
     def publish(self, shard: Shard, attempt: Attempt) -> None:
         size = write_shard(self.store.shard_url(self.encoder, shard.info.slide_id), shard)
@@ -124,19 +146,7 @@ def slide_table(entries: Iterable[tuple[str, str, Entry]]) -> pd.DataFrame:
             reason = f"{shard.dropped_tiles} damaged tiles were dropped" if shard.dropped_tiles else entry.reason
             facts = (shard.tiles, shard.dropped_tiles, shard.origin.mpp, shard.reader, reason, shard.precision)  # type: ignore[assignment]
         rows.append((slide_id, encoder, entry.status, *facts, entry.attempt.path))
-    columns = [
-        "slide_id",
-        "encoder",
-        "status",
-        "tiles",
-        "dropped_tiles",
-        "mpp",
-        "reader",
-        "reason",
-        "precision",
-        "path",
-    ]
-    return pd.DataFrame(rows, columns=columns).sort_values(["slide_id", "encoder"], ignore_index=True)
+    return pd.DataFrame(rows, columns=_COLUMNS).sort_values(["slide_id", "encoder"], ignore_index=True)
 
 
 def save_all(store: Store, ledgers: Iterable[Ledger]) -> None:

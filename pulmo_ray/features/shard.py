@@ -70,13 +70,23 @@ def _info(schema: pa.Schema, url: str) -> ShardInfo:
     return ShardInfo(**facts)
 
 
+def _schema(url: str) -> pa.Schema:
+    """From the footer alone."""
+    tail = storage.read(url, last=_FOOTER_GUESS)
+    if (length := int.from_bytes(tail[-8:-4], "little") + 12) > len(tail) and tail.endswith(b"PAR1"):
+        tail = storage.read(url, last=length)
+    return pq.read_schema(pa.BufferReader(tail))
+
+
 def read_info(url: str) -> ShardInfo:
-    """A shard's metadata, from its footer alone."""
     with _reading(url):
-        tail = storage.read(url, last=_FOOTER_GUESS)
-        if (length := int.from_bytes(tail[-8:-4], "little") + 12) > len(tail) and tail.endswith(b"PAR1"):
-            tail = storage.read(url, last=length)
-        return _info(pq.read_schema(pa.BufferReader(tail)), url)
+        return _info(_schema(url), url)
+
+
+def read_width(url: str) -> int:
+    """The length of a shard's embeddings."""
+    with _reading(url):
+        return _schema(url).field("embedding").type.list_size
 
 
 def read_shard(url: str) -> Shard:

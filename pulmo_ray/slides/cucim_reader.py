@@ -1,5 +1,6 @@
 """cuCIM for the pixels of SVS and tiled TIFF, with OpenSlide for the metadata and as the judge of damage."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +12,9 @@ import tifffile
 from pulmo_ray.base.native_output import overheard
 from pulmo_ray.slides.openslide_reader import OpenSlideReader
 from pulmo_ray.slides.slide import DamagedPixels
+
+# Otherwise cuCIM's GPU storage library leaves a cufile.log in the working folder.
+os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)
 
 
 def _overhear(call: Callable[[], Any]) -> tuple[Any, bytes]:
@@ -52,7 +56,7 @@ class CucimReader(OpenSlideReader):
         resolutions = self._image.resolutions
         sizes = list(resolutions["level_dimensions"])
         with tifffile.TiffFile(path) as tiff:
-            pages: list[Any] = [page for page in tiff.pages if page.is_tiled]
+            pages: list[Any] = [page for page in tiff.pages if page.keyframe and page.keyframe.is_tiled]
             for index, level in enumerate(self.levels):
                 size = (level.width, level.height)
                 alike = [page for page in pages if (page.imagewidth, page.imagelength) == size]

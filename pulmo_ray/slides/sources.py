@@ -42,7 +42,8 @@ class Source:
 
 def find_slides(options: SlideOptions) -> tuple[list[Source], list[str]]:
     """The slides, and notes on files that were passed over."""
-    url, notes = options.slides, []
+    url = options.slides
+    notes: list[str] = []
     file = storage.stat(url)
     if file and url.lower().endswith(TABLE_SUFFIXES):
         sources = _from_manifest(url)

@@ -38,7 +38,7 @@ def require_whole(tiff: tifffile.TiffFile) -> None:
     if len(first.dataoffsets) < math.prod(first.chunked):
         raise SlideError(f"absurd size: the header claims {first.imagewidth:,} x {first.imagelength:,} px, "
                          "more than the file holds")  # fmt: skip
-    tiff.filehandle.seek(tiff.pages.next_page_offset)
+    tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
     following = tiff.filehandle.read(tiff.tiff.offsetsize)
     if len(following) < tiff.tiff.offsetsize or struct.unpack(tiff.tiff.offsetformat, following)[0] >= size:
         raise truncated

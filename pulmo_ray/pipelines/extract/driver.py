@@ -74,7 +74,7 @@ def _extract(jobs: list[Job], encoders: list[Encoder], ledgers: dict[str, Ledger
     with ray_session(config.address), Collector(jobs, ledgers) as collector:
         nodes = list(live_nodes().values())
         device = choose_device(config.device, nodes)
-        shipments = [Shipment.of(encoder) for encoder in needed]
+        shipments = [Shipment.of(encoder.files, encoder.digest) for encoder in needed]
         layout = plan_layout(nodes, device, sum(s.size for s in shipments), slide_bytes, remote)
         actors = layout.encoders or max(sum(node.gpus for node in nodes), 1)
         is_long = slide_bytes / actors > _COMPILE_FROM_BYTES[device]
@@ -86,7 +86,7 @@ def _extract(jobs: list[Job], encoders: list[Encoder], ledgers: dict[str, Ledger
             lambda: divide(collector.unfinished(), readers),
             partial(read_job, recipes=recipes, batch=_MESSAGE_TILES[device], cache_gb=config.cache_gb),
             layout,
-            partial(EncodeTiles, shipments, device, layout.threads, config.precision, compile),
+            partial(EncodeTiles, needed, shipments, device, layout.threads, config.precision, compile),
             queue_bytes=message_bytes * 8 * (actors + readers) if layout.encoders else None,
         ):
             collector.take(message)

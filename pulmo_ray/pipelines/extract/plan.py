@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-from pulmo_ray.base import storage
-from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.records import Origin
 from pulmo_ray.features.ledger import Attempt, Entry, Ledger
 from pulmo_ray.slides.sources import Source
@@ -26,32 +24,21 @@ def attempt_of(source: Source) -> Attempt:
 
 
 def plan_jobs(sources: list[Source], ledgers: dict[str, Ledger], precision: str) -> list[Job]:
-    """A slide is skipped if it is as it was when it ended done or empty. Failed ones are tried again."""
     jobs = []
     for source in sources:
         known: dict[str, Origin | None] = {}
         for name, ledger in ledgers.items():
             entry = ledger.entries.get(source.slide_id) or Entry(status="failed")
-            _refuse_namesake(source, entry, ledger)
+            attempt = attempt_of(source)
+            if source.files:
+                ledger.refuse_namesake(source.slide_id, attempt, "Give it another slide_id in a manifest")
             if entry.shard and precision not in ("auto", entry.shard.precision) and entry.shard.precision != "fp32":
                 known[name] = None
-            elif entry.status == "failed" or entry.attempt.stamp != source.stamp:
+            elif not ledger.has_settled(source.slide_id, attempt):
                 known[name] = entry.shard.origin if entry.shard else None
         if known:
             jobs.append(Job(source, known))
     return jobs
-
-
-def _refuse_namesake(source: Source, entry: Entry, ledger: Ledger) -> None:
-    """Two hospitals may both have a slide 001. A moved or copied slide has the size that it had."""
-    earlier = entry.attempt
-    is_other = entry.status == "done" and earlier.path not in ("", source.url) and earlier.bytes != source.size
-    if is_other and source.files and (storage.stat(earlier.path) or storage.list_files(earlier.path)):
-        raise InputError(
-            f"The id '{source.slide_id}' collides: {ledger.store.url} has it from {earlier.path}, and {source.url} is "
-            f"another file. Give it another slide_id in a manifest, use another --out, or to replace the features, "
-            f"delete {ledger.store.shard_url(ledger.encoder, source.slide_id)}."
-        )
 
 
 def divide(jobs: list[Job], readers: int) -> list[Job]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from pulmo_ray.base.errors import SlideError
 from pulmo_ray.base.records import Origin, Recipe, ShardInfo
+from pulmo_ray.encoders.resolve import Encoder
 from pulmo_ray.features.assembly import Piece
 from pulmo_ray.features.ledger import Entry
 from pulmo_ray.pipelines.extract.plan import Job
@@ -100,13 +101,22 @@ def _read_slide(opened: "OpenedSlide", job: Job, recipes: dict[str, Recipe], bat
 class EncodeTiles:
     """An actor that holds every encoder of the run."""
 
-    def __init__(self, shipments: list[Shipment], device: str, threads: int, precision: str, compile: str) -> None:
+    def __init__(
+        self,
+        encoders: list[Encoder],
+        shipments: list[Shipment],
+        device: str,
+        threads: int,
+        precision: str,
+        compile: str,
+    ) -> None:
         from pulmo_ray.base.devices import prepare_process
         from pulmo_ray.encoders.embedder import Embedder
 
         prepare_process(threads)
         self._weights = ExitStack()
-        encoders = [self._weights.enter_context(shipment.received()) for shipment in shipments]
+        files = [self._weights.enter_context(shipment.received()) for shipment in shipments]
+        encoders = [replace(encoder, files=own) for encoder, own in zip(encoders, files, strict=True)]
         self._embedders = {encoder.spec.name: Embedder(encoder, device, precision, compile) for encoder in encoders}
 
     def __call__(self, message: Message) -> Message:

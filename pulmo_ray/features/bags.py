@@ -1,0 +1,83 @@
+"""A store's slides as bags: decoded from Parquet once per node, then memory-mapped from a capped cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from pulmo_ray.base.cache import NodeCache
+from pulmo_ray.base.errors import InputError, SlideError, some
+from pulmo_ray.base.records import Bag, ShardInfo
+from pulmo_ray.base.storage import File
+from pulmo_ray.features.ledger import failed_slides
+from pulmo_ray.features.shard import read_shard
+from pulmo_ray.features.store import Store, read_infos
+
+# Opening a small bag takes as long as training on it, so this many bytes of them stay in memory.
+_KEPT_BYTES, _SMALL_BYTES = 2**28, 2**21
+
+
+def usable_shards(store: Store, encoder: str, files: dict[str, File]) -> tuple[dict[str, ShardInfo], list[str]]:
+    """The shards' metadata, all of one recipe, and notes. A slide that has since failed may have changed."""
+    stale = failed_slides(store, encoder) & files.keys()
+    infos = {}
+    for name, info in read_infos({name: file for name, file in files.items() if name not in stale}).items():
+        if isinstance(info, SlideError):
+            raise InputError(f"{info}.")
+        infos[name] = info
+        next(iter(infos.values())).recipe.require_same(
+            info.recipe, files[name].url, "Keep each recipe in its own store."
+        )
+    if not infos:
+        raise InputError(f"{store.url}: every slide of {encoder} failed when last extracted. See its slides.csv.")
+    return infos, [f"Left out {len(stale):,} slides whose last extraction failed: {some(sorted(stale), 3)}."] * bool(
+        stale
+    )
+
+
+@dataclass
+class Bags:
+    """`slides[i]` are the shards of sample i."""
+
+    slides: Sequence[Sequence[File]]
+    cache_gb: float
+    _kept: dict[int, Bag] = field(default_factory=dict)
+    _kept_bytes: int = 0
+
+    def __call__(self, sample: int) -> Bag:
+        if sample in self._kept:
+            return self._kept[sample]
+        parts = [self._open(file) for file in self.slides[sample]]
+        bag = parts[0] if len(parts) == 1 else _joined(parts)
+        if (size := bag.embeddings.nbytes) <= _SMALL_BYTES and self._kept_bytes + size <= _KEPT_BYTES:
+            self._kept[sample] = Bag(np.array(bag.embeddings), bag.cells)
+            self._kept_bytes += size
+        return bag
+
+    def _open(self, file: File) -> Bag:
+        def decode(folder: Path) -> None:
+            try:
+                shard = read_shard(file.url)
+            except SlideError as error:
+                raise InputError(f"{error}.") from error
+            np.save(folder / "embeddings.npy", shard.embeddings)
+            if shard.corners is not None and shard.info.tile_px:
+                np.save(folder / "cells.npy", (shard.corners // shard.info.tile_px).astype(np.int32))
+
+        # A mapping outlives its file, so the entry need not stay held.
+        with NodeCache("bags", self.cache_gb).hold(repr(file), file.size, decode) as folder:
+            cells = np.load(folder / "cells.npy") if (folder / "cells.npy").exists() else None
+            return Bag(np.load(folder / "embeddings.npy", mmap_mode="c"), cells)
+
+
+def _joined(parts: list[Bag]) -> Bag:
+    """Slides lie one below another."""
+    cells, top = [], 0
+    for part in parts:
+        if part.cells is not None:
+            cells.append(part.cells + np.array([0, top], np.int32))
+            top = cells[-1][:, 1].max() + 2
+    return Bag(
+        np.concatenate([p.embeddings for p in parts]), np.concatenate(cells) if len(cells) == len(parts) else None
+    )

@@ -1,0 +1,1 @@
+"""One file for each aggregator, and one line in `mil.registry`."""

@@ -1,0 +1,14 @@
+"""The baseline without attention."""
+
+from torch import Tensor, nn
+
+from pulmo_ray.mil.interface import Aggregator, Lesson, Output
+
+
+class Mean(Aggregator):
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.classifier = nn.Linear(width, outputs)
+
+    def forward(self, tiles: Tensor, cells: Tensor | None = None, lesson: Lesson | None = None) -> Output:
+        return Output(self.classifier(tiles.mean(dim=0)))

@@ -1,0 +1,97 @@
+"""TransMIL (Shao et al. 2021): two layers of Nyström attention around a convolutional position encoding."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pulmo_ray.mil.interface import Aggregator, Lesson, Output
+from pulmo_ray.mil.layers import HIDDEN, Dropout
+
+_HEADS, _LANDMARKS, _TAPS = 8, 256, 33
+
+
+def pseudo_inverse(matrix: Tensor) -> Tensor:
+    """Six steps of Razavi et al.'s iteration, for matrices [H, M, M] whose rows sum to 1."""
+    inverse = matrix.mT / matrix.sum(dim=1).max()
+    for _ in range(6):
+        product = matrix @ inverse
+        # Z (13 I - P (15 I - P (7 I - P))) / 4, expanded so that each sum rides on a matrix product.
+        inner = torch.baddbmm(product, product, product, beta=7, alpha=-1)
+        outer = torch.baddbmm(product, product, inner, beta=15, alpha=-1)
+        inverse = torch.baddbmm(inverse, inverse, outer, beta=13 / 4, alpha=-1 / 4)
+    return inverse
+
+
+class NystromLayer(nn.Module):
+    """[L, 512] to the same. Up to 256 tokens each would be its own landmark, so attention is then exact."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(HIDDEN)
+        self.qkv = nn.Linear(HIDDEN, 3 * HIDDEN, bias=False)
+        self.res_conv = nn.Conv2d(_HEADS, _HEADS, (_TAPS, 1), padding=(_TAPS // 2, 0), groups=_HEADS, bias=False)
+        self.out = nn.Sequential(nn.Linear(HIDDEN, HIDDEN), Dropout(0.1))
+
+    def forward(self, x: Tensor, first_only: bool = False) -> tuple[Tensor, Tensor | None]:
+        """With `first_only`, the class token's row alone, and its attention [L]: all that a last layer needs."""
+        padding = -len(x) % _LANDMARKS if len(x) > _LANDMARKS else 0
+        projected = functional.pad(self.qkv(self.norm(x)), (0, 0, padding, 0))
+        q, k, v = (part.unflatten(1, (_HEADS, -1)).transpose(0, 1) for part in projected.chunk(3, dim=1))
+        rows = slice(padding, padding + 1 if first_only else None)
+        keys, values = k, v
+        if len(x) > _LANDMARKS:
+            marks, keys = (part.unflatten(1, (_LANDMARKS, -1)).mean(dim=2) for part in (q, k))
+            with torch.autocast(x.device.type, enabled=False):  # The iteration diverges in bf16.
+                inverse = pseudo_inverse((marks.float() @ keys.float().mT / 8).softmax(dim=2))
+                values = (inverse @ _attend(marks, k, v).float()).to(v.dtype)
+        mixed = _attend(q[:, rows], keys, values).transpose(0, 1).flatten(1)
+
+        # The convolution of each head's values, as one depthwise filter over channels-last memory.
+        local = projected[: padding + _TAPS if first_only else None, 2 * HIDDEN :].contiguous()
+        taps = self.res_conv.weight.repeat_interleave(HIDDEN // _HEADS, dim=0)
+        local = functional.conv2d(local[None, :, None].permute(0, 3, 1, 2), taps, None, 1, (_TAPS // 2, 0), 1, HIDDEN)
+        out = x[: len(mixed)] + self.out(mixed + local[0, :, rows, 0].T)
+        if not first_only:
+            return out, None
+        return out, (q[:, rows] @ k[:, padding:].mT / 8).detach().float().softmax(dim=2).mean(dim=0)[0]
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return functional.scaled_dot_product_attention(q[None], k[None], v[None])[0]
+
+
+class Ppeg(nn.Module):
+    """The identity plus 7x7, 5x5 and 3x3 depthwise filters over the tiles laid out as a square, run as one filter."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.filters = nn.ModuleList(nn.Conv2d(HIDDEN, HIDDEN, side, groups=HIDDEN) for side in (7, 5, 3))
+
+    def forward(self, tiles: Tensor) -> Tensor:
+        side, filters = math.isqrt(len(tiles)), [dict(part.named_parameters()) for part in self.filters]
+        weight = torch.stack([functional.pad(part["weight"], [margin] * 4) for margin, part in enumerate(filters)]).sum(
+            0
+        )
+        bias = torch.stack([part["bias"] for part in filters]).sum(0)
+        image = tiles.view(1, side, side, HIDDEN).permute(0, 3, 1, 2)
+        return tiles + functional.conv2d(image, weight, bias, 1, 3, 1, HIDDEN).permute(0, 2, 3, 1).flatten(0, 2)
+
+
+class TransMil(Aggregator):
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.feature = nn.Sequential(nn.Linear(width, HIDDEN), nn.ReLU(inplace=True))
+        self.cls_token = nn.Parameter(torch.randn(1, HIDDEN))
+        self.layer1, self.position, self.layer2 = NystromLayer(), Ppeg(), NystromLayer()
+        self.norm, self.classifier = nn.LayerNorm(HIDDEN), nn.Linear(HIDDEN, outputs)
+
+    def forward(self, tiles: Tensor, cells: Tensor | None = None, lesson: Lesson | None = None) -> Output:
+        count, hidden = len(tiles), self.feature(tiles)
+        square = torch.arange((math.isqrt(count - 1) + 1) ** 2, device=tiles.device) % count
+        x, _ = self.layer1(torch.cat([self.cls_token, hidden, hidden[: len(square) - count]]))
+        token, weights = self.layer2(torch.cat([x[:1], self.position(x[1:])]), first_only=True)
+        # A tile that fills the square twice gets the mean of its two weights.
+        attention = weights.new_zeros(count).index_add_(0, square, weights[1:]) / square.bincount() + 1e-30
+        return Output(self.classifier(self.norm(token[0])), attention / attention.sum())

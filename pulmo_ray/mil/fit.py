@@ -1,0 +1,154 @@
+"""The one fit loop, for a lone process and for each worker of a torch.distributed group."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+
+from pulmo_ray.base.devices import fast_precisions
+from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.predictions import Predictions, Survival
+from pulmo_ray.base.records import Bag
+from pulmo_ray.config.train import FitOptions
+from pulmo_ray.mil.model import Architecture, Model
+from pulmo_ray.mil.objectives import objective_of
+from pulmo_ray.mil.progress import Epoch, Progress
+from pulmo_ray.stats.metrics import headline
+
+_WEIGHT_DECAY = 1e-5
+# Saving takes at most a fiftieth of the time.
+_SAVE_AFTER_S, _SAVE_RATIO = 5.0, 50
+
+
+@dataclass(frozen=True)
+class FoldTask:
+    """`truth` has the outcomes of the `train` and `val` samples, whose numbers index it and the bags."""
+
+    fold: int
+    design: Architecture
+    options: FitOptions
+    truth: Predictions
+    train: np.ndarray
+    val: np.ndarray
+
+
+def with_outputs(truth: Predictions, outputs: np.ndarray) -> Predictions:
+    return replace(truth, **{"risk" if isinstance(truth, Survival) else "probability": outputs})
+
+
+def _copy(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: value.detach().to("cpu", copy=True) for name, value in state.items()}
+
+
+class Fit:
+    """Every random draw is seeded by its place in the schedule, so neither workers nor restarts change a fit."""
+
+    def __init__(
+        self, task: FoldTask, bag: Callable[[int], Bag], device: str = "cpu", released: Path | None = None
+    ) -> None:
+        self.task, self.options, self.bag, self.device = task, task.options, bag, device
+        shared = distributed.is_available() and distributed.is_initialized()
+        self.rank, self.workers = (distributed.get_rank(), distributed.get_world_size()) if shared else (0, 1)
+        self.is_bf16 = self.options.precision == "auto" and "bf16" in fast_precisions(device)
+        self._seed()
+        self.model = Model(task.design)
+        if released:
+            self.model.net.load_released(released)
+        else:
+            self.model.standardise(map(bag, task.train))
+        self.objective = objective_of(task.truth, task.train, self.model.net.class_weights)
+        self.model.shift.copy_(torch.from_numpy(self.objective.shift))
+        self.model.to(device)
+
+    def _seed(self, *place: int) -> np.random.Generator:
+        rng = np.random.default_rng([self.options.seed, self.task.fold, len(place), *place])
+        torch.default_generator.manual_seed(seed := int(rng.integers(2**32)))
+        if self.device == "cuda":
+            torch.cuda.manual_seed(seed)
+        return rng
+
+    def run(self, progress: Progress | None = None, save: Callable[[Progress], None] | None = None) -> list[Epoch]:
+        """Leave the best weights in `model`, going on from `progress` if there is any."""
+        history: list[Epoch] = list(progress.history) if progress else []
+        due = time.monotonic() + _SAVE_AFTER_S
+        for stage in range(history[-1].stage if history else 0, self.model.net.stages):
+            self._seed(stage)
+            self.model.net.begin_stage(stage)
+            self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+            optimiser = torch.optim.Adam(self.parameters, weight_decay=_WEIGHT_DECAY, fused=True)
+            best: dict[str, Tensor] = {}
+            if progress:
+                best, progress = progress.restore(self.model, optimiser), None
+            while not self._has_ended(epochs := [epoch for epoch in history if epoch.stage == stage]):
+                history.append(Epoch(stage, len(epochs), self._train(stage, len(epochs), optimiser), *self._validate()))
+                if self._best([*epochs, history[-1]]) is history[-1]:
+                    best = _copy(self.model.state_dict())
+                if save and self.rank == 0 and (started := time.monotonic()) > due:
+                    save(Progress.of(history, self.model, optimiser, best))
+                    due = time.monotonic() + max(_SAVE_AFTER_S, _SAVE_RATIO * (time.monotonic() - started))
+            self.model.load_state_dict(best)
+        self.model.net.finish()
+        return history
+
+    def _best(self, epochs: list[Epoch]) -> Epoch:
+        by_score = self.options.select == "score"
+        return min(epochs, key=lambda epoch: (-np.nan_to_num(epoch.val_score) * by_score, epoch.val_loss))
+
+    def _has_ended(self, epochs: list[Epoch]) -> bool:
+        stale = len(epochs) - 1 - self._best(epochs).epoch if epochs else 0
+        return len(epochs) >= self.options.epochs or stale >= self.options.patience
+
+    def _train(self, stage: int, epoch: int, optimiser: torch.optim.Optimizer) -> float:
+        cosine = (1 + math.cos(math.pi * epoch / self.options.epochs)) / 2
+        optimiser.param_groups[0]["lr"] = self.options.learning_rate * cosine
+        order, batch = self._seed(stage, epoch).permutation(self.task.train), self.options.batch or self.workers
+        total = torch.zeros((), device=self.device)
+        self.model.train()
+        for start in range(0, len(order), batch):
+            places = range(start, min(start + batch, len(order)))
+            for place in places[self.rank :: self.workers]:
+                self._seed(stage, epoch, place)
+                lesson = self.objective.lesson(order[place])
+                with torch.autocast(self.device, torch.bfloat16, enabled=self.is_bf16):
+                    output = self.model(self.bag(order[place]), lesson)
+                loss = lesson.loss(output.logits)
+                ((loss + output.auxiliary) / len(places)).backward()
+                total += loss.detach()
+            self._share_gradients()
+            optimiser.step()
+            optimiser.zero_grad()
+            self.model.net.after_update()
+        return self._sum(total).item() / len(order)
+
+    def _sum(self, values: Tensor) -> Tensor:
+        if self.workers > 1:
+            distributed.all_reduce(values)
+        return values
+
+    def _share_gradients(self) -> None:
+        """A parameter that no worker used keeps no gradient, and so, as in a lone process, is not updated."""
+        if self.workers > 1:
+            used = torch.tensor([p.grad is not None for p in self.parameters], dtype=torch.float32, device=self.device)
+            parts = [*(torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters), used]
+            *sums, used = self._sum(torch.cat([part.flatten() for part in parts])).split([p.numel() for p in parts])
+            for parameter, gradient, count in zip(self.parameters, sums, used.tolist(), strict=True):
+                parameter.grad = gradient.view_as(parameter) if count else None
+
+    def logits(self, samples: np.ndarray) -> Tensor:
+        """[len(samples), C] in float32, on every worker."""
+        logits = torch.zeros(len(samples), self.task.design.outputs, device=self.device)
+        if len(mine := samples[self.rank :: self.workers]):
+            logits[self.rank :: self.workers] = self.model.logits(map(self.bag, mine))
+        return self._sum(logits)
+
+    def _validate(self) -> tuple[float, float]:
+        logits = self.logits(self.task.val)
+        losses = [self.objective.lesson(sample).loss(row) for sample, row in zip(self.task.val, logits, strict=True)]
+        if not math.isfinite(loss := torch.stack(losses).mean().item()):
+            raise InputError(f"Training diverged in fold {self.task.fold}. Lower --learning-rate.")
+        return loss, headline(with_outputs(self.task.truth.rows(self.task.val), self.model.read_out(logits)))

@@ -1,0 +1,82 @@
+"""The aggregators by name, with their settings. Listing and checking them needs no torch."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+
+from pulmo_ray.base.errors import InputError, suggest
+from pulmo_ray.base.records import Record
+
+
+class ClamSettings(Record):
+    tiles: int = Field(8, ge=1)
+    subtyping: bool = False
+
+
+class MambaMilSettings(Record):
+    rate: int = Field(5, ge=1, le=1000)
+
+
+class HilaSettings(Record):
+    form: Literal["paper", "code"] = "paper"
+    high: float = Field(0.1, ge=0, le=1)
+    low: float = Field(0.5, ge=0, le=1)
+    separation: float = Field(0.1, ge=0)
+    momentum: float = Field(0.9999, ge=0, le=1)
+    class_weights: bool = True
+
+
+@dataclass(frozen=True)
+class AggregatorSpec:
+    """`source` is a module in `aggregators` and its class. One with released `weights` fits only their `encoder`."""
+
+    source: str
+    description: str
+    settings: type[Record] = Record
+    weights: str | None = None
+    encoder: tuple[str, int] | None = None
+
+
+AGGREGATORS = {
+    "mean": AggregatorSpec("mean.Mean", "A linear classifier on the mean of the tiles"),
+    "abmil": AggregatorSpec("abmil.Abmil", "Attention pooling, as in PulmoFoundation"),
+    "clam-sb": AggregatorSpec("clam.ClamSingle", "Gated attention with an instance loss", ClamSettings),
+    "clam-mb": AggregatorSpec("clam.ClamMulti", "The same, with attention for each class", ClamSettings),
+    "dsmil": AggregatorSpec("dsmil.Dsmil", "Attention to each class's critical tile"),
+    "transmil": AggregatorSpec("transmil.TransMil", "A transformer with Nyström attention"),
+    "mambamil": AggregatorSpec("mambamil.MambaMil", "Mamba with sequence reordering", MambaMilSettings),
+    "hila": AggregatorSpec("hila.Hila", "Bidirectional Mamba with high- and low-attention flows", HilaSettings),
+    "chief": AggregatorSpec("chief.Chief", "CHIEF, fine-tuned", Record, "CHIEF_pretraining.pth", ("ctranspath", 768)),
+    "gigapath": AggregatorSpec(
+        "gigapath.GigaPath", "GigaPath's slide encoder, fine-tuned", Record, "slide_encoder.pth", ("gigapath", 1536)
+    ),
+}
+
+
+def find_aggregator(name: str) -> str:
+    key = name.lower().replace("_", "-")
+    if key not in AGGREGATORS:
+        raise InputError(f"Unknown aggregator '{name}'. {suggest(name, AGGREGATORS)}")
+    return key
+
+
+def parse_settings(name: str, texts: list[str]) -> dict[str, Any]:
+    """Every setting of the aggregator, from NAME=VALUE texts and the defaults."""
+    kind = AGGREGATORS[name].settings
+    given = {key.strip().replace("-", "_"): value.strip() for key, _, value in (text.partition("=") for text in texts)}
+    for key in given.keys() - kind.model_fields.keys():
+        hint = suggest(key, kind.model_fields) if kind.model_fields else "It has none."
+        raise InputError(f"{name} has no setting '{key}'. {hint}")
+    try:
+        return kind(**given).model_dump()
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"--setting {problem['loc'][0]}={problem['input']}: {problem['msg']}.") from None
+
+
+def build_aggregator(name: str, width: int, outputs: int, settings: dict[str, Any] | None = None) -> Any:
+    module, _, kind = AGGREGATORS[name].source.partition(".")
+    build = getattr(importlib.import_module(f"pulmo_ray.mil.aggregators.{module}"), kind)
+    return build(width, outputs, **AGGREGATORS[name].settings(**settings or {}).model_dump())

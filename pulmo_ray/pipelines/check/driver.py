@@ -1,0 +1,103 @@
+"""The stages of a check, in order."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+
+import pandas as pd
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.tables import write_csv
+from pulmo_ray.cohort.findings import LabelCheck
+from pulmo_ray.config.slides import CheckConfig
+from pulmo_ray.pipelines.check.workers import Look, look_at
+from pulmo_ray.pipelines.runtime.progress import progress_bar
+from pulmo_ray.pipelines.runtime.resources import readers_alone
+from pulmo_ray.pipelines.runtime.session import ray_session
+from pulmo_ray.pipelines.runtime.stream import CRASHED, stream
+from pulmo_ray.report.page import Picture, Section, write_page
+from pulmo_ray.slides.sources import Source, collisions, describe_collision, find_slides
+
+_COLUMNS = [
+    *("slide_id", "status", "reader", "scanner", "width", "height", "mpp", "mpp_source", "tissue", "tissue_mm2"),
+    *("ink", "tile_px", "tiles", "reason", "path", "fingerprint"),
+]
+_SHEET_SLIDES, _PRINTED_FINDINGS, _INKED = 3000, 12, 0.05
+
+
+def run(config: CheckConfig) -> Outcome:
+    sources, notes = find_slides(config)
+    labels = LabelCheck(config.labels, config, [source.slide_id for source in sources]) if config.labels else None
+    if config.masks == storage.join(config.out, "masks"):
+        raise InputError(f"--masks {config.masks} would be overwritten. Use another --out.")
+    storage.require_writable(config.out)
+    rows = []
+    sheet: list[Picture] = []
+    for name, look in _looks(sources, config):
+        source, row = look.source, look.row
+        rows.append({"slide_id": source.slide_id, "path": source.url} | row)
+        for kind, file in [("mask", f"masks/{name}.png"), ("preview", f"previews/{name}.jpg")]:
+            if kind in look.pictures:
+                storage.write(storage.join(config.out, file), look.pictures[kind])
+        if "thumbnail" in look.pictures and len(sheet) < _SHEET_SLIDES:
+            ink = f", ink {row['ink']:.0%}" if row["ink"] else ""
+            amount = f"{row['tiles']:,} tiles, {row['tissue_mm2']:.1f} mm²{ink}"
+            caption = f"{name}\n{row['reader']}, {row['mpp']:.3g} µm/px\n{amount}"
+            sheet.append(Picture(name, caption, look.pictures["thumbnail"], "jpeg"))
+    table = pd.DataFrame(rows, columns=_COLUMNS).sort_values(["slide_id", "path"], ignore_index=True)
+    table = table.astype(dict.fromkeys(["width", "height", "tile_px"], "Int64") | {"ink": float})
+    found = [*_findings(table, sources), *(labels.findings(table) if labels else ()), *(("files", n) for n in notes)]
+    findings = pd.DataFrame(found, columns=["kind", "finding"])
+
+    write_csv(listing := storage.join(config.out, "slides.csv"), table)
+    write_csv(storage.join(config.out, "findings.csv"), findings)
+    states = ", ".join(f"{count:,} {status}" for status, count in table["status"].value_counts().items())
+    lead = f"{len(table):,} slides: {states}; {table['tiles'].sum():,} tiles."
+    legend = "Green outlines tissue, and yellow marks ink. previews/ has every slide, larger."
+    sections = [
+        Section("Findings", "" if found else "None.", findings if found else None),
+        Section("Contact sheet", legend, pictures=sorted(sheet, key=lambda picture: picture.name)),
+        Section("Slides", table=table.drop(columns=["path", "fingerprint"])),
+    ]
+    page = write_page(config.out, "Slide check", [lead], [], sections)
+    failures = [text for kind, text in found if kind in ("failed", "collision")]
+    if not len(sheet):
+        raise InputError(f"No slide is usable. {some(failures, 3)}. All are listed in {listing}.")
+    remarks = [text for kind, text in found if kind not in ("failed", "collision")]
+    more = [f"and {len(remarks) - _PRINTED_FINDINGS} more findings"] * (len(remarks) > _PRINTED_FINDINGS)
+    lines = [lead, *remarks[:_PRINTED_FINDINGS], *more, f"Slides: {listing}", f"Report: {page}"]
+    return Outcome("\n".join(lines), table, failures)
+
+
+def _looks(sources: list[Source], config: CheckConfig) -> Iterator[tuple[str, Look]]:
+    """Each slide's look, with the name for its pictures: its id, numbered where ids collide."""
+    left: dict[Source, str] = {}
+    seen = Counter[str]()
+    for source in sources:
+        seen[source.slide_id.casefold()] += 1
+        count = seen[source.slide_id.casefold()]
+        left.setdefault(source, source.slide_id + f" ({count})" * (count > 1))
+    remote = any(storage.is_remote(source.url) for source in sources)
+    with ray_session(config.address), progress_bar("check", "slides", len(left)) as bar:
+        for look in stream(lambda: list(left), partial(look_at, config=config), readers_alone(remote)):
+            if look.source in left:
+                bar.update()
+                yield left.pop(look.source), look
+    for source, name in left.items():
+        yield name, Look(source, {"status": "failed", "tiles": 0, "reason": CRASHED})
+
+
+def _findings(table: pd.DataFrame, sources: list[Source]) -> Iterator[tuple[str, str]]:
+    for group in collisions(sources):
+        yield "collision", describe_collision(group)
+    for _, group in table[table["fingerprint"].duplicated(keep=False)].groupby("fingerprint"):
+        yield "duplicate", f"Duplicate files, with the same content: {some(group['path'], 10)}."
+    for row in table[table["reason"] != ""].itertuples():
+        yield "damaged" if row.status == "ok" else row.status, f"{row.slide_id}: {row.reason}"
+    if len(inked := table[table["ink"] >= _INKED]):
+        yield "ink", f"{len(inked):,} slides have pen marks, which can reveal a label: {some(inked['slide_id'])}."
+    usable = table[table["status"] == "ok"]
+    if len(small := usable[usable["tiles"] < usable["tiles"].median() / 20]):
+        yield "outlier", f"{len(small):,} slides have under a twentieth of the usual tiles: {some(small['slide_id'])}."

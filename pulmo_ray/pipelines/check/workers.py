@@ -1,0 +1,53 @@
+"""Look at one slide."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pulmo_ray.base.errors import SlideError
+from pulmo_ray.base.records import Transform
+from pulmo_ray.config.slides import CheckConfig
+from pulmo_ray.slides.grid import tile_geometry
+from pulmo_ray.slides.opened import OpenedSlide, opened
+from pulmo_ray.slides.preview import mask_png, previews
+from pulmo_ray.slides.sources import Source
+
+
+@dataclass
+class Look:
+    """`row` is for slides.csv. `pictures` may have a mask, a preview and a thumbnail."""
+
+    source: Source
+    row: dict[str, Any]
+    pictures: dict[str, bytes] = field(default_factory=dict)
+
+
+def look_at(source: Source, config: CheckConfig) -> Iterator[Look]:
+    look = Look(source, {"status": "ok", "tiles": 0, "reason": ""})
+    try:
+        with opened(source, config.tissue, config.cache_gb) as slide:
+            _fill(look, slide, config)
+    except SlideError as error:
+        look.row |= {"status": "failed", "reason": str(error)}
+    yield look
+
+
+def _fill(look: Look, opened: OpenedSlide, config: CheckConfig) -> None:
+    """Step by step, so that what is known before a failure is kept."""
+    slide, row = opened.slide, look.row
+    row |= {"reader": slide.reader, "scanner": slide.scanner, "width": slide.size[0], "height": slide.size[1]}
+    row["fingerprint"] = opened.fingerprint
+    mpp, row["mpp_source"] = opened.scale
+    row["mpp"] = mpp
+    tissue, ink = opened.masks
+    row["tissue"] = tissue.mean()
+    row["tissue_mm2"] = tissue.mean() * slide.size[0] * slide.size[1] * mpp**2 / 1e6
+    row["ink"] = None if ink is None else ink.sum() / max((ink | tissue).sum(), 1)
+    look.pictures["mask"] = mask_png(tissue)
+    look.pictures["preview"], look.pictures["thumbnail"] = previews(opened.overview.pixels, tissue, ink)
+    tile_px, level = tile_geometry(slide, mpp, config.field_of_view(), Transform().resize)
+    row |= {"tile_px": tile_px, "tiles": len(opened.grid(tile_px, level))}
+    if not row["tiles"]:
+        row |= {"status": "empty", "reason": opened.why_empty(tile_px)}
+    elif opened.overview.damaged.any():
+        row["reason"] = "part of the image cannot be decoded"

@@ -1,0 +1,102 @@
+"""`pulmo import`: other tools' feature files -> shards."""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.errors import InputError, SlideError, some
+from pulmo_ray.base.names import is_file_name, slide_id_of
+from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.patients import SLIDE_COLUMNS
+from pulmo_ray.base.tables import read_table
+from pulmo_ray.config.features import ImportConfig
+from pulmo_ray.encoders.resolve import store_name
+from pulmo_ray.features.foreign import ForeignSlide, find_foreign, read_foreign
+from pulmo_ray.features.ledger import Attempt, Entry, Ledger, read_ledger, save_all, slide_table, tally
+from pulmo_ray.features.shard import Shard
+from pulmo_ray.features.store import Store
+from pulmo_ray.pipelines.runtime.progress import progress_bar
+
+_AHEAD = 3
+
+
+def run(config: ImportConfig) -> Outcome:
+    name, store = store_name(config.encoder), Store(config.out)
+    if not is_file_name(name):
+        raise InputError(f"--encoder {config.encoder} cannot name a folder. Choose a plain name.")
+    slides, scales = find_foreign(config.folder, config.encoder), _scales(config)
+    if bad := [slide.files[0].url for slide in slides if not is_file_name(slide.slide_id)]:
+        raise InputError(f"These names cannot be slide ids: {some(bad)}. Rename the files.")
+    attempts = {slide.slide_id: _attempt(slide, scales.get(slide.slide_id, config.mpp)) for slide in slides}
+    recorded, _ = read_ledger(store, name)
+    ledger = Ledger(store, recorded) if recorded and recorded.imported_from and store.shards(name) else None
+    left = [slide for slide in slides if not (ledger and ledger.has_settled(slide.slide_id, attempts[slide.slide_id]))]
+    for slide in left if ledger else ():
+        assert ledger
+        ledger.refuse_namesake(slide.slide_id, attempts[slide.slide_id], "Rename it")
+
+    results = _read_ahead(left, name, scales, config.mpp)
+    if ledger is None:  # The first features that can be read give the recipe.
+        waiting = []
+        for slide, result in results:
+            waiting.append((slide, result))
+            if isinstance(result, Shard) and result.info.tiles:
+                ledger, results = Ledger(store, result.info.recipe), chain(waiting, results)
+                break
+        else:
+            reasons = (f"{s.slide_id}: {r if isinstance(r, SlideError) else 'no tiles'}" for s, r in waiting)
+            raise InputError(f"No file in {config.folder} is usable. {some(reasons, 3)}.")
+    try:
+        with progress_bar("import", "slides", len(left)) as bar:
+            for slide, result in results:
+                _record(ledger, slide, result, attempts[slide.slide_id])
+                bar.update()
+    finally:
+        save_all(store, [ledger])
+    table = slide_table((slide.slide_id, name, ledger.entries[slide.slide_id]) for slide in slides)
+    failed = table[table["status"] == "failed"]
+    summary = f"{name}: {tally(table)}\nFeatures: {store.url}\nSlides:   {storage.join(store.url, 'slides.csv')}"
+    return Outcome(summary, table, list(failed["slide_id"] + ": " + failed["reason"]))
+
+
+def _scales(config: ImportConfig) -> dict[str, float]:
+    if not config.scales:
+        return {}
+    table = read_table(config.scales, [*SLIDE_COLUMNS, "mpp"])
+    ids, scales = table.texts(table.require(*SLIDE_COLUMNS)), table.numbers(column := table.require("mpp"))
+    table.refuse(scales <= 0, column, "µm per pixel must be above 0")
+    return dict(zip(ids.map(slide_id_of), scales.tolist(), strict=True))
+
+
+def _attempt(slide: ForeignSlide, mpp: float | None) -> Attempt:
+    stamp = hashlib.sha256(repr((slide.files, mpp)).encode()).hexdigest()[:24]
+    return Attempt(path=slide.files[0].url, bytes=slide.files[0].size, stamp=stamp)
+
+
+def _read_ahead(
+    slides: list[ForeignSlide], name: str, scales: dict[str, float], mpp: float | None
+) -> Iterator[tuple[ForeignSlide, Shard | SlideError]]:
+    def read(slide: ForeignSlide) -> tuple[ForeignSlide, Shard | SlideError]:
+        try:
+            return slide, read_foreign(slide, name, scales.get(slide.slide_id, mpp))
+        except SlideError as error:
+            return slide, error
+
+    with ThreadPoolExecutor(_AHEAD) as pool:
+        pending = deque(pool.submit(read, slide) for slide in slides[:_AHEAD])
+        for index in range(len(slides)):
+            pending.extend(pool.submit(read, slide) for slide in slides[index + _AHEAD : index + _AHEAD + 1])
+            yield pending.popleft().result()
+
+
+def _record(ledger: Ledger, slide: ForeignSlide, result: Shard | SlideError, attempt: Attempt) -> None:
+    if isinstance(result, SlideError):
+        ledger.note(slide.slide_id, Entry(status="failed", reason=str(result), attempt=attempt))
+    elif not result.info.tiles:
+        ledger.note(slide.slide_id, Entry(status="empty", reason="the file has no tiles", attempt=attempt))
+    else:
+        ledger.recipe.require_same(result.info.recipe, attempt.path, "Import it under another --encoder name.")
+        ledger.publish(result, attempt)

@@ -1,0 +1,17 @@
+"""The stages of a training run, in order."""
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.config.train import TrainConfig
+from pulmo_ray.pipelines.train.plan import plan_run
+
+
+def run(config: TrainConfig) -> Outcome:
+    plan = plan_run(config)
+    # Bad input is refused before torch is imported.
+    from pulmo_ray.pipelines.train.folds import design_of, fit_folds
+    from pulmo_ray.pipelines.train.results import write_results
+
+    design = design_of(plan)
+    storage.require_writable(config.out)
+    return write_results(plan, design, fit_folds(plan, design, config), config)
