@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -12,23 +11,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.common import TUNED_ALLOCATOR, WORK, print_row, slide_folder, timed
+from benchmarks.common import PEERS, PULMO, TUNED_ALLOCATOR, peer_python, print_row, slide_folder, timed
 from pulmo_ray.encoders.resolve import resolve_encoders
 from pulmo_ray.features.shard import read_shard
-
-PEERS = Path(__file__).parent / "peers"
-
-
-def lazyslide_python() -> Path:
-    """LazySlide in an environment of its own, on the torch that we run."""
-    from importlib.metadata import version
-
-    python = WORK / "lazyslide" / "bin" / "python"
-    if not python.exists():
-        subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
-        pins = [f"{name}=={version(name)}" for name in ("torch", "torchvision")]
-        subprocess.run([python, "-m", "pip", "install", "--quiet", "lazyslide==0.13.*", *pins], check=True)
-    return python
 
 
 def model_alone(name: str) -> float:
@@ -48,7 +33,7 @@ def model_alone(name: str) -> float:
 
 def pulmo(slides: Path, encoder: str, store: Path, *flags: str) -> tuple[int, float, float]:
     """Tiles, seconds, and tiles a second between the first shard and the last."""
-    command = [sys.executable, "-m", "pulmo_ray", "extract", slides, "--encoder", encoder, "--out", store]
+    command = [*PULMO, "extract", slides, "--encoder", encoder, "--out", store]
     seconds, _ = timed([*command, "--device", "cpu", *flags])
     tiles = pd.read_csv(store / "slides.csv", dtype={"slide_id": str}).set_index("slide_id")["tiles"]
     ends = sorted((path.stat().st_mtime, tiles[path.stem]) for path in store.glob("features/*/*.parquet"))
@@ -70,7 +55,7 @@ def main() -> None:
     parser.add_argument("--slides", type=Path, help="a folder of .svs files; default: generated")
     parser.add_argument("--encoder", default="resnet50", help="resnet50, or timm:<a ViT>")
     args = parser.parse_args()
-    slides, lazyslide = slide_folder(args.slides), lazyslide_python()
+    slides, lazyslide = slide_folder(args.slides), peer_python("lazyslide", "lazyslide==0.13.*")
     resolve_encoders([args.encoder])  # No one is timed downloading.
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -80,8 +65,11 @@ def main() -> None:
         print_row(args.encoder, "Tiles", "Seconds", "Tiles/s", "pulmo is faster by", "With --precision fp32")
         tiles, seconds, steady = pulmo(slides, args.encoder, default)
         print_row("pulmo", tiles, seconds, tiles / seconds, "", "")
-        _, exact_seconds, _ = pulmo(slides, args.encoder, exact, "--precision", "fp32")
-        print_row("pulmo --precision fp32", tiles, exact_seconds, tiles / exact_seconds, "", "")
+        if set(pd.read_csv(default / "slides.csv")["precision"]) == {"fp32"}:  # A processor without bf16.
+            exact, exact_seconds = default, seconds
+        else:
+            _, exact_seconds, _ = pulmo(slides, args.encoder, exact, "--precision", "fp32")
+            print_row("pulmo --precision fp32", tiles, exact_seconds, tiles / exact_seconds, "", "")
         peers = {
             "Plain loop, allocator tuned": (
                 [sys.executable, PEERS / "plain_extract.py", slides, args.encoder, plain, default],

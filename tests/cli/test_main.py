@@ -1,0 +1,99 @@
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import pulmo_ray
+from pulmo_ray.config.options import flag
+from pulmo_ray.config.verbs import VERBS
+from pulmo_ray.encoders.catalogue import CATALOGUE
+from pulmo_ray.mil.registry import AGGREGATORS
+from tests.support import make_slide, random_classified, toy_cohort
+
+ROOT = Path(__file__).parents[2]
+PROBE = """
+import sys
+from pulmo_ray.cli.main import main
+try:
+    sys.exit(main(sys.argv[1:]))
+finally:
+    print("imported:", *(name for name in ("ray", "torch", "pandas") if name in sys.modules))
+"""
+
+
+def alone(*arguments, cwd):
+    done = subprocess.run([sys.executable, "-c", PROBE, *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
+    return done, done.stdout.rpartition("imported:")[2].split()
+
+
+def test_help_imports_nothing_heavy(tmp_path):
+    done, imported = alone("--help", cwd=tmp_path)
+    assert (done.returncode, imported) == (0, []) and "extract" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("extract nowhere --encoder resnet50 --out out", "nowhere: no such file"),
+        ("extract labels.svs --encoder resnet5 --out out", "Did you mean 'resnet50'"),
+        ("train store --labels other.csv --target label --out out", "matches no slide"),
+        ("train store --labels labels.csv --target label --fols 3 --out out", "Did you mean '--folds'"),
+        ("train store --labels labels.csv --target label --folds one --out out", "--folds one"),
+    ],
+)
+def test_bad_input_is_one_line_before_ray_starts(tmp_path, command, cause):
+    toy_cohort(tmp_path, patients=4)
+    (tmp_path / "labels.svs").touch()
+    (tmp_path / "other.csv").write_text("slide_id,patient_id,label\nx,x,a\ny,y,b\n")
+    done, imported = alone(*command.split(), cwd=tmp_path)
+    assert done.returncode == 2 and cause in done.stderr and done.stderr.count("\n") == 1
+    assert "ray" not in imported and not (tmp_path / "out").exists()
+
+
+def test_a_small_evaluation_needs_neither_ray_nor_torch(tmp_path):
+    random_classified(np.random.default_rng(0), 200).frame().to_csv(tmp_path / "p.csv", index=False)
+    done, imported = alone("evaluate", "p.csv", "--out", "out", cwd=tmp_path)
+    assert (done.returncode, done.stderr, imported) == (0, "", ["pandas"])
+
+
+def test_on_its_own_ray_the_command_is_quiet_and_leaves_only_its_output(tmp_path, tiny):
+    make_slide(tmp_path / "a.svs")
+    done, _ = alone("extract", "a.svs", "--encoder", tiny, "--out", "store", cwd=tmp_path)
+    assert done.returncode == 0 and "12 tiles" in done.stdout
+    assert all(line.startswith("extract:") for line in done.stderr.split("\r") if line.strip())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.svs", "store"]
+
+
+def test_ray_listens_on_loopback_only(cluster):
+    listening = [c for p in psutil.Process().children(recursive=True) for c in _connections(p) if c.status == "LISTEN"]
+    assert listening and {c.laddr.ip for c in listening} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def _connections(process):
+    try:
+        return process.net_connections()
+    except psutil.Error:
+        return []
+
+
+def test_python_has_the_same_verbs_and_errors():
+    for verb in VERBS:
+        assert inspect.signature(getattr(pulmo_ray, verb.name)).parameters.keys() == verb.config.model_fields.keys()
+    with pytest.raises(pulmo_ray.InputError, match="Did you mean 'encoder'"):
+        pulmo_ray.extract("slides", encodr="uni", out="store")
+
+
+def test_list_and_doctor(pulmo):
+    assert {line.split()[0] for line in pulmo("list").out.splitlines() if line} >= {*CATALOGUE, *AGGREGATORS}
+    assert re.search(r"openslide +ready", pulmo("doctor", "--offline").out)
+
+
+def test_the_docs_name_only_flags_that_exist():
+    flags = {flag(name) for verb in VERBS for name in verb.config.model_fields} | {"--help", "--no-build-isolation"}
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", page.read_text())) <= flags, page

@@ -1,0 +1,74 @@
+import os
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from pulmo_ray.cli.main import main
+from pulmo_ray.pipelines.runtime.session import ray_session
+from tests import s3
+from tests.support import save_timm_folder
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    """Set before Ray starts, so that its workers have it too. Every bucket is on loopback."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "RAY_ADDRESS", "PULMO_CLOUD"))]:
+            patch.delenv(name)
+        values = {"PULMO_CACHE": str(tmp_path_factory.mktemp("cache")), **s3.client_environment(s3.free_port())}
+        for name, value in values.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("PULMO_TEST_DATA"):
+        pytest.skip("PULMO_TEST_DATA is not set")
+    return Path(os.environ["PULMO_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def cluster(environment):
+    with ray_session(num_cpus=4):
+        yield
+
+
+@pytest.fixture(scope="session")
+def server(environment, tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS (weed) is not on PATH")
+    with s3.running(tmp_path_factory.mktemp("s3")) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def bucket(server, tmp_path):
+    server.gets.clear()
+    return f"s3://{s3.BUCKET}/{tmp_path.name}"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A folder with a one-block ViT of random weights."""
+    return save_timm_folder(tmp_path_factory.mktemp("encoders") / "tiny", seed=0)
+
+
+@pytest.fixture
+def pulmo(capsys):
+    """Run the command in this process, and require its exit status."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert code == status, out + err
+        return SimpleNamespace(out=out, err=err)
+
+    return run

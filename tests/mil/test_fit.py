@@ -1,0 +1,98 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+
+from pulmo_ray.base.records import Bag
+from pulmo_ray.config.train import FitOptions
+from pulmo_ray.mil import fit as fitting
+from pulmo_ray.mil.fit import Fit, FoldTask
+from pulmo_ray.mil.model import Architecture
+from pulmo_ray.mil.progress import Progress
+from pulmo_ray.mil.registry import AGGREGATORS
+from tests.support import classified, survival
+
+TRAIN, VAL, TEST = np.arange(16), np.arange(16, 24), np.arange(24, 48)
+LABEL = np.arange(48) % 2
+TILES = np.random.default_rng(0).normal(size=(48, 6, 8)).astype(np.float16)
+TILES[:, :3, :4] += 3 * LABEL[:, None, None]
+CLASSES = classified(LABEL, np.zeros(48))
+FOLLOW_UP = survival(np.where(LABEL, 1, 30) + np.arange(48) % 7, np.arange(48) % 5 > 0, np.zeros(48))
+
+
+def make(name, truth=CLASSES, tiles=TILES, train=TRAIN, settings=None, **options):
+    kind = {"task": "survival", "outputs": 4} if truth is FOLLOW_UP else {"task": "classification", "outputs": 2}
+    design = Architecture(aggregator=name, settings=settings or {}, width=8, **kind)
+    return Fit(FoldTask(0, design, FitOptions(precision="fp32", **options), truth, train, VAL), lambda n: Bag(tiles[n]))
+
+
+@pytest.mark.parametrize("truth", [CLASSES, FOLLOW_UP], ids=["classes", "survival"])
+@pytest.mark.parametrize("name", [name for name, spec in AGGREGATORS.items() if not spec.weights])
+def test_every_aggregator_learns_each_task(name, truth):
+    epochs, rate = {"transmil": (2, 2e-4), "mambamil": (2, 2e-4), "hila": (2, 2e-4)}.get(
+        name, (15, 0.02 if name in ("mean", "dsmil") else 2e-4)
+    )
+    fit = make(name, truth, epochs=epochs, learning_rate=rate)
+    fit.run()
+    outputs = fit.model.read_out(fit.logits(TEST))
+    assert roc_auc_score(LABEL[TEST], outputs if truth is FOLLOW_UP else outputs[:, 1]) > 0.9
+
+
+def test_class_weights_act_on_single_bags_and_leave_probabilities_honest():
+    label = (np.arange(48) % 4 == 0) * 1
+    fit = make("hila", classified(label, np.zeros(48)), settings={"separation": 0})
+    losses = [fit.objective.lesson(sample).loss(torch.zeros(2)).item() for sample in (0, 1)]
+    assert losses == pytest.approx(np.log(2) * np.array([16 / (2 * 4), 16 / (2 * 12)]))
+    # With nothing to go on, the weighted loss is least at equal logits, which must read as the prevalence.
+    assert fit.model.read_out(torch.zeros(1, 2))[0] == pytest.approx([0.75, 0.25])
+
+
+def test_the_best_epoch_is_kept_and_patience_ends_the_fit():
+    fit = make(
+        "abmil",
+        tiles=np.random.default_rng(1).normal(size=TILES.shape).astype(np.float16),
+        patience=3,
+        learning_rate=0.01,
+    )
+    losses = [epoch.val_loss for epoch in fit.run()]
+    assert len(losses) == np.argmin(losses) + 4 < 25
+    assert fit._validate()[0] == min(losses)
+
+
+def test_a_fit_resumed_from_any_epoch_ends_the_same(monkeypatch):
+    monkeypatch.setattr(fitting, "_SAVE_AFTER_S", -1)
+    monkeypatch.setattr(fitting, "_SAVE_RATIO", -1)
+    options = {"epochs": 2, "train": TRAIN[:4], "settings": {"momentum": 0.9}}
+    whole, saved = make("hila", **options), []
+    history = whole.run(save=lambda progress: saved.append(progress.to_bytes("key")))
+    assert [epoch.stage for epoch in history] == [0, 0, 1, 1] and len(saved) == 4
+    assert Progress.from_bytes(saved[0], "other") is None is Progress.from_bytes(saved[0][:-9], "key")
+    for data in saved:
+        resumed = make("hila", **options)
+        assert resumed.run(Progress.from_bytes(data, "key")) == history
+        torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
+
+
+def test_hilas_teacher_starts_as_the_first_stage_and_follows_slowly():
+    net = make("hila", settings={"momentum": 0.75}).model.net
+    net.begin_stage(1)
+    first = net.patch_to_emb[0].weight.detach().clone()
+    with torch.no_grad():
+        net.patch_to_emb[0].weight += 1
+    net.after_update()
+    torch.testing.assert_close(net.teacher[0][0].weight, first + 0.25)
+
+
+def test_models_import_on_a_host_without_ray_or_the_readers():
+    script = """
+import importlib, pkgutil, sys
+sys.modules.update(dict.fromkeys(["ray", "cucim", "openslide", "obstore"]))
+for name in ("pulmo_ray.encoders", "pulmo_ray.mil"):
+    for module in pkgutil.walk_packages(importlib.import_module(name).__path__, name + "."):
+        print(importlib.import_module(module.name).__name__)
+"""
+    printed = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
+    assert "pulmo_ray.mil.aggregators.hila" in printed

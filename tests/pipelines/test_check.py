@@ -1,0 +1,52 @@
+import shutil
+
+import numpy as np
+import pandas as pd
+import tifffile
+from PIL import Image
+
+from pulmo_ray.cohort.findings import association
+from tests.support import make_slide, read_csv
+
+
+def test_table_masks_and_findings(pulmo, cluster, tmp_path):
+    slides, out = tmp_path / "slides", tmp_path / "out"
+    path = make_slide(slides / "<b>=1.svs")
+    label = np.full((64, 64, 3), (0, 0, 255), np.uint8)
+    tifffile.imwrite(
+        path, label, append=True, description="Aperio Image Library\nlabel 64x64", subfiletype=1, metadata=None
+    )
+    shutil.copy(path, slides / "copy.svs")
+    make_slide(slides / "one/007.svs", 1, tiles=5)
+    make_slide(slides / "two/007.svs", 2, tiles=6)
+    make_slide(slides / "coarse.svs", 3, tiles=40, mpp=4)
+    (tmp_path / "labels.csv").write_text("slide,patient,label\n<b>=1,p,x\ncopy,q,y\ngone,r,y\n")
+    pulmo("check", slides, "--labels", tmp_path / "labels.csv", "--out", out, status=1)
+
+    table = read_csv(out / "slides.csv")
+    assert list(zip(table["slide_id"], table["tiles"], strict=True)) == [
+        ("007", 5),
+        ("007", 6),
+        ("<b>=1", 12),
+        ("coarse", 0),
+        ("copy", 12),
+    ]
+    assert "too coarse" in table["reason"][3] and (out / "masks/coarse.png").exists()
+    mask = np.asarray(Image.open(out / "masks/copy.png"))
+    assert mask[len(mask) // 2, len(mask) // 2] == 255 and mask[0, 0] == 0
+    assert abs(table["tissue_mm2"][4] / (12 * 0.128**2) - 1) < 0.1
+    findings = " ".join(read_csv(out / "findings.csv")["finding"])
+    for expected in ("'007' collides", "Duplicate files", "under two patients", "no slide: gone"):
+        assert expected in findings
+    assert "<b>" not in (out / "report.html").read_text()
+    for preview in (out / "previews").iterdir():
+        pixels = np.asarray(Image.open(preview), int)
+        assert not (pixels[..., 2] - pixels[..., 0] > 200).any()
+
+
+def test_confounding_is_found_where_it_is_and_not_among_many_small_sites():
+    rng = np.random.default_rng(0)
+    label = pd.Series(rng.integers(2, size=120))
+    strength, p = association(label, label.where(rng.random(120) < 0.9, 1 - label))
+    assert strength > 0.4 and p < 0.01
+    assert association(label, pd.Series(rng.integers(50, size=120)))[1] > 0.01
