@@ -34,6 +34,11 @@ def absolute(url: str) -> str:
     return url.rstrip("/") if is_remote(url) else os.path.abspath(os.path.expanduser(url))
 
 
+def identity(url: str) -> str:
+    """The same for two names of one file, through links or on a disk that ignores case."""
+    return url if is_remote(url) else os.path.realpath(url).casefold()
+
+
 def join(folder: str, *names: str) -> str:
     return "/".join([folder.rstrip("/"), *names])
 

@@ -145,9 +145,15 @@ def _readings(url: str, data: bytes) -> Iterator[Iterable[Sequence[Any]]]:
     elif url.lower().endswith(WORKBOOK_SUFFIXES):
         from python_calamine import CalamineWorkbook
 
-        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        book, has_merges = CalamineWorkbook.from_filelike(io.BytesIO(data)), not url.lower().endswith(".ods")
         for name in book.sheet_names:
-            yield book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+            sheet = book.get_sheet_by_name(name, load_merged_cells=has_merges)
+            rows = sheet.to_python(skip_empty_area=False)
+            # A cell that is merged down a column is stored in its first row alone.
+            for (top, column), (bottom, _) in sheet.merged_cell_ranges if has_merges else ():
+                for row in rows[top + 1 : bottom + 1]:
+                    row[column : column + 1] = rows[top][column : column + 1]
+            yield rows
     else:
         text = data.decode("utf-8-sig").rstrip("\x1a")
         for separator in ",\t;|":

@@ -33,6 +33,8 @@ class Options(BaseModel):
         frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
     positional: ClassVar[str | None] = None
+    # The CSV files that the verb writes in `out`.
+    tables: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def ordered_fields(cls) -> dict[str, FieldInfo]:
@@ -48,7 +50,7 @@ class Options(BaseModel):
         for name in values.keys() - cls.model_fields.keys():
             raise InputError(f"Unknown option '{name}'. {suggest(name, cls.model_fields)}")
         try:
-            return cls(**values)
+            return cls(**values)._spare_inputs()
         except ValidationError as error:
             problem = error.errors()[0]
             text = problem["msg"].removeprefix("Value error, ")
@@ -59,6 +61,14 @@ class Options(BaseModel):
             if problem["type"] == "missing":
                 raise InputError(f"{label} is required: {cls.model_fields[name].description}") from None
             raise InputError(f"{label} {problem['input']}: {text}.") from None
+
+    def _spare_inputs(self) -> Self:
+        values = dict(self)
+        written = {storage.identity(storage.join(values["out"], f"{name}.csv")) for name in self.tables}
+        for value in (value for given in values.values() for value in (given if isinstance(given, list) else [given])):
+            if isinstance(value, str) and storage.identity(value) in written:
+                raise InputError(f"{value} is an input, and a result would overwrite it. Use another --out.")
+        return self
 
 
 class ClusterOptions(Options):

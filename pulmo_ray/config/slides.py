@@ -50,11 +50,13 @@ class SlideOptions(ClusterOptions, CacheOptions):
 
 
 class CheckConfig(SlideOptions, LabelOptions):
+    tables = ("slides", "findings")
     out: Location = Field(description="Folder for slides.csv, masks, previews and findings.")
     labels: Location | None = Field(None, description="Table of slides, patients and labels to check as well.")
 
 
 class ExtractConfig(SlideOptions, DeviceOptions):
+    tables = ("slides",)
     encoder: Annotated[list[Text], OneOrMore] = Field(
         min_length=1, description="A name from `pulmo list`, timm:<name>, or a timm model folder. May be repeated."
     )

@@ -25,6 +25,10 @@ class IntervalOptions(ResamplingOptions):
 
 class EvaluateConfig(IdOptions, IntervalOptions, ClusterOptions):
     positional = "predictions"
+    tables = (
+        *("metrics", "confusion", "errors", "roc", "calibration", "decision_curve"),
+        *("operating_points", "triage", "survival", "kaplan_meier"),
+    )
     predictions: Location = Field(
         description="Table of sample_id, patient_id, any fold; and label and prob_<class>, or time, event and risk."
     )
@@ -45,6 +49,7 @@ class EvaluateConfig(IdOptions, IntervalOptions, ClusterOptions):
 
 class CompareConfig(PatientOptions, PermutationOptions, IntervalOptions, ClusterOptions):
     positional = "predictions"
+    tables = ("comparisons",)
     predictions: Annotated[list[Location], OneOrMore] = Field(description="Two or more tables of predictions.")
     out: Location = Field(description="Folder for comparisons.csv and report.html.")
     metric: Annotated[list[Metric], OneOrMore] = Field(
@@ -59,12 +64,14 @@ class CompareConfig(PatientOptions, PermutationOptions, IntervalOptions, Cluster
 
 class AnalyseConfig(PermutationOptions):
     positional = "reads"
+    tables = ("results",)
     reads: Location = Field(description="Table of reader, case, condition, diagnosis and truth, with a row per read.")
     out: Location = Field(description="Folder for results.csv and report.html.")
 
 
 class AssignConfig(SeedOptions):
     positional = "readers"
+    tables = ("allocation", "schedule")
     readers: Location = Field(description="Table with a reader column, and optionally experience.")
     cases: Location = Field(description="Table with a case column, and optionally task.")
     out: Location = Field(description="Folder for allocation.csv, schedule.csv and report.html.")

@@ -30,6 +30,7 @@ class FitOptions(SeedOptions):
 
 class TrainConfig(LabelOptions, SplitOptions, FitOptions, DeviceOptions, ClusterOptions, CacheOptions):
     positional = "store"
+    tables = ("predictions", "metrics", "splits", "history", "unmatched")
     store: Location = Field(description="The feature store.")
     labels: Location = Field(description="Table of slides, patients and labels: CSV, TSV, xlsx or Parquet.")
     out: Location = Field(description="Folder for predictions.csv, metrics.csv, splits.csv and model/.")

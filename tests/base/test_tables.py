@@ -47,6 +47,15 @@ def test_workbook_and_parquet(tmp_path):
         assert_clean(read_table(str(tmp_path / name), ["slide_id"]))
 
 
+def test_a_label_merged_over_a_patients_slides_is_each_slides(tmp_path):
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        pd.DataFrame({"slide_id": list("abc"), "label": ["LUAD", "", "LUSC"]}).to_excel(
+            book, startrow=1, startcol=1, index=False
+        )
+        book.sheets["Sheet1"].merge_cells("C3:C4")
+    assert list(read_table(str(tmp_path / "t.xlsx"), ["label"]).cells["label"]) == ["LUAD", "LUAD", "LUSC"]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

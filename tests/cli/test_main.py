@@ -65,7 +65,7 @@ def test_on_its_own_ray_the_command_is_quiet_and_leaves_only_its_output(tmp_path
     make_slide(tmp_path / "a.svs")
     done, _ = alone("extract", "a.svs", "--encoder", tiny, "--out", "store", cwd=tmp_path)
     assert done.returncode == 0 and "12 tiles" in done.stdout
-    assert all(line.startswith("extract:") for line in done.stderr.split("\r") if line.strip())
+    assert all(line.startswith("extract:") for line in done.stderr.splitlines())
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.svs", "store"]
 
 
@@ -94,6 +94,26 @@ def test_list_and_doctor(pulmo):
 
 
 def test_the_docs_name_only_flags_that_exist():
-    flags = {flag(name) for verb in VERBS for name in verb.config.model_fields} | {"--help", "--no-build-isolation"}
+    flags = {flag(name) for verb in VERBS for name in verb.config.model_fields} | {
+        "--help",
+        "--no-build-isolation",
+        "--bucket",
+    }
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", page.read_text())) <= flags, page
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "evaluate survival.csv",
+        "check slides.csv",
+        "extract slides.csv --encoder uni",
+        "readers analyse results.csv",
+        "train store --labels labels.csv --target label --splits splits.csv",
+    ],
+)
+def test_no_result_overwrites_an_input(pulmo, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").symlink_to(tmp_path)
+    assert "would overwrite it" in pulmo(*command.split(), "--out", "here", status=2).err

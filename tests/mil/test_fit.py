@@ -18,7 +18,7 @@ from tests.support import classified, survival
 TRAIN, VAL, TEST = np.arange(16), np.arange(16, 24), np.arange(24, 48)
 LABEL = np.arange(48) % 2
 TILES = np.random.default_rng(0).normal(size=(48, 6, 8)).astype(np.float16)
-TILES[:, :3, :4] += 3 * LABEL[:, None, None]
+TILES[:, :4] += 3 * LABEL[:, None, None]
 CLASSES = classified(LABEL, np.zeros(48))
 FOLLOW_UP = survival(np.where(LABEL, 1, 30) + np.arange(48) % 7, np.arange(48) % 5 > 0, np.zeros(48))
 

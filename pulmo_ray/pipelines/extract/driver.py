@@ -36,7 +36,7 @@ def run(config: ExtractConfig) -> Outcome:
     ledgers = {encoder.spec.name: Ledger(store, _recipe(encoder, config)) for encoder in encoders}
     jobs = plan_jobs(sources, ledgers, config.precision)
     save_all(store, ledgers.values())  # Also finds out now whether the store can be written.
-    encoded = _extract(jobs, encoders, ledgers, config) if jobs else 0
+    encoded = _extract(jobs, encoders, ledgers, config, sum(source.size for source in sources)) if jobs else 0
 
     table = slide_table((s.slide_id, name, ledgers[name].entries[s.slide_id]) for s in sources for name in ledgers)
     failed = table[table["status"] == "failed"]
@@ -66,10 +66,14 @@ def _recipe(encoder: Encoder, config: ExtractConfig) -> Recipe:
     )
 
 
-def _extract(jobs: list[Job], encoders: list[Encoder], ledgers: dict[str, Ledger], config: ExtractConfig) -> int:
-    """Run the jobs on Ray, and return the number of tiles encoded."""
+def _extract(
+    jobs: list[Job], encoders: list[Encoder], ledgers: dict[str, Ledger], config: ExtractConfig, slide_bytes: int
+) -> int:
+    """Run the jobs on Ray, and return the number of tiles encoded.
+
+    `slide_bytes` counts finished slides too: a resumed run must compute as the first did, to the last bit.
+    """
     needed = [encoder for encoder in encoders if any(encoder.spec.name in job.known for job in jobs)]
-    slide_bytes = sum(job.source.size for job in jobs)
     remote = any(storage.is_remote(job.source.url) for job in jobs)
     with ray_session(config.address), Collector(jobs, ledgers) as collector:
         nodes = list(live_nodes().values())

@@ -57,8 +57,9 @@ def plan_layout(nodes: list[Node], device: str, weight_bytes: int, slide_bytes: 
     copies = [max(min(node.cpus, int(0.8 * node.memory / footprint)), 1) for node in workers]
     threads = min(max(n.cpus // c for n, c in zip(workers, copies, strict=True)), *(node.cpus for node in workers))
     encoders = sum(min(node.cpus // threads, count) for node, count in zip(workers, copies, strict=True))
-    # An encoder takes seconds to start, which a job of a few megabytes does not repay.
-    encoders = min(encoders, 1 + int(slide_bytes * weight_bytes / 5e14))
+    # An encoder takes seconds to start, which a job of a few megabytes does not repay: fewer then share the cores.
+    if (needed := 1 + int(slide_bytes * weight_bytes / 5e14)) < encoders:
+        encoders, threads = needed, max(min(cpus // needed, 4, *(node.cpus for node in workers)), threads)
     return Layout(device, encoders, threads, 0.75 * threads, 0, -(-cpus // 8) * per_core, 0.125)
 
 

@@ -52,6 +52,8 @@ def private_environment() -> dict[str, str]:
         "PULMO_CACHE": str(cache_home()),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this keeps Linux on loopback too.
         "RAY_AUTH_MODE": "token",
+        # By default a reader that waits a second for the encoders is ended, and the next imports torch again.
+        "RAY_idle_worker_killing_time_threshold_ms": "600000",
     }
 
 
