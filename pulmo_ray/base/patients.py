@@ -2,14 +2,14 @@
 
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.tables import Table, is_missing, one_spelling
 
 SLIDE_COLUMNS = ("slide_id", "slide", "slides", "wsi", "filename", "slide_name", "sample_id")
 # In TCGA's exports, patient_id is only the barcode's last part.
 PATIENT_COLUMNS = (
-    *("bcr_patient_barcode", "patient_id", "patient", "subject_id", "subject"),
-    *("case_submitter_id", "case_id", "case"),
+    *("bcr_patient_barcode", "patient_id", "patient", "patient_no", "patient_number", "mrn"),
+    *("subject_id", "subject", "case_submitter_id", "case_id", "case"),
 )
 _BARCODE = r"(?i)(?:^|[/\\])(TCGA-[A-Z0-9]{2}-[A-Z0-9]{4})"
 
@@ -43,3 +43,16 @@ def patient_ids(table: Table, patient_col: str | None, samples: pd.Series | None
         return stated
     # A patient's other slides follow the one that has a barcode.
     return known.fillna(known.groupby(stated).transform("first")).fillna(stated)
+
+
+def doubts(table: Table, patient_col: str | None, patients: pd.Series) -> list[str]:
+    """Ways in which one patient may have been taken for two."""
+    notes, column = [], find_column(table, patient_col, PATIENT_COLUMNS)
+    if not patient_col and column and "case" in column.casefold() and barcodes(patients).isna().any():
+        notes.append(
+            f"Patients are from {column}. If one can have several cases, name another column with --patient-col."
+        )
+    ids = patients.drop_duplicates()
+    if len(alike := ids[ids.str.lstrip("0").duplicated(keep=False)]):
+        notes.append(f"These are taken as different patients, though only leading zeros differ: {some(sorted(alike))}.")
+    return notes

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pulmo_ray.base.errors import InputError, some, suggest
-from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, find_column, patient_ids
+from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, doubts, find_column, patient_ids
 from pulmo_ray.base.tables import Table, fold_spelling, is_missing, one_spelling, read_table
 
 MAX_ROWS, MAX_CLASSES, MAX_FOLDS = 1_000_000, 200, 10_000
@@ -112,6 +112,7 @@ def read_predictions(url: str, patient_col: str | None = None) -> tuple[Classifi
     table.refuse(samples.duplicated(), id_column, "each sample may appear once. Give every row its own sample_id")
     ids = samples.to_numpy(object), patient_ids(table, patient_col, samples).to_numpy(object), _folds(table)
     found = _classified(table, ids, truths[0], columns, classes) if columns else _survival(table, ids, *truths)
+    notes += doubts(table, patient_col, pd.Series(found.patient, dtype=str))
     spread = pd.Series(found.fold).groupby(found.cluster).nunique() > 1
     if spread.any():
         notes.append(

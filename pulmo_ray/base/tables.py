@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -22,16 +23,17 @@ _HEADER_WITHIN = 50
 # Spreadsheets run a cell that starts like this as a formula. An apostrophe in front keeps it text.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_WHOLE = re.compile(r"^(-?\d+)[.,]0+$")
 _MISSING = re.compile(
-    r"|na|n/a|n\.a\.?|#n/a|<na>|nan|null|missing|unknown|not (available|applicable|reported|evaluated|assessed)"
-    r"|\?|\.|'?--+|[–—]|\[[a-z ]+\]|#[a-z/0]+[!?]",
+    r"|na|n/a|n\.a\.?|#n/a|<na>|nan|null|missing|unknown|not (available|applicable|reported|evaluated|assessed|done)"
+    r"|n/d|\?|\.|'?--+|[–—]|\[[a-z ]+\]|#[a-z/0]+[!?]",
     re.IGNORECASE,
 )
 
 
 def key_of(name: str) -> str:
     """A column name without its case, spaces and punctuation: `Slide ID` is `slide_id`."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def is_missing(cells: pd.Series) -> pd.Series:
@@ -43,7 +45,7 @@ def is_missing(cells: pd.Series) -> pd.Series:
 
 def fold_spelling(value: str) -> str:
     """One key for `LUAD` and `luad`, and for `1` and `1.0`. Leading zeros stay."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(value.casefold().split()))
+    return _WHOLE.sub(r"\1", " ".join(unicodedata.normalize("NFKC", value).casefold().split()))
 
 
 def one_spelling(cells: pd.Series) -> pd.Series:
@@ -51,7 +53,7 @@ def one_spelling(cells: pd.Series) -> pd.Series:
     counts = cells.value_counts()
     chosen: dict[str, str] = {}
     for value in sorted(counts.index, key=lambda value: (-counts[value], value)):
-        chosen.setdefault(fold_spelling(value), re.sub(r"^(\d+)[.,]0+$", r"\1", value))
+        chosen.setdefault(fold_spelling(value), _WHOLE.sub(r"\1", value))
     return cells.map({value: chosen[fold_spelling(value)] for value in counts.index})
 
 

@@ -1,6 +1,7 @@
 """The `pulmo` command. Its flags come from the configs, and its work from the Python functions."""
 
 import argparse
+import io
 import sys
 from importlib.metadata import version
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -59,6 +60,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A finished run must not fail on a name that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         parsed, unknown = _parser().parse_known_args((sys.argv[1:] if argv is None else argv) or ["--help"])
         options = vars(parsed)

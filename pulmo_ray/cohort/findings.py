@@ -12,7 +12,7 @@ from pulmo_ray.config.cohort import LabelOptions
 
 # Cramér's V from which a model may well learn the source in place of the label.
 _STRONG, _SIGNIFICANT, _SHUFFLES = 0.3, 0.01, 999
-_INKED = 0.01
+INKED = 0.01
 
 
 class LabelCheck:
@@ -49,7 +49,7 @@ class LabelCheck:
         sources = {
             "scanner": slides["slide"].map(facts["scanner"]),
             "scale": slides["slide"].map(np.log2(facts["mpp"].astype(float)).round()),
-            "pen marks": slides["slide"].map(facts["ink"].dropna() >= _INKED),
+            "pen marks": slides["slide"].map(facts["ink"].dropna() >= INKED),
         } | ({} if self._sites is None else {"site": slides["row"].map(self._sites)})
         for name, source in sources.items():
             table = slides.assign(source=source).dropna(subset="source").drop_duplicates("patient")

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pulmo_ray.base.errors import InputError, some, suggest
-from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, find_column, patient_ids
+from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, doubts, find_column, patient_ids
 from pulmo_ray.base.tables import Table, fold_spelling, is_missing, key_of, one_spelling, read_table
 from pulmo_ray.config.cohort import LabelOptions
 from pulmo_ray.config.options import IdOptions
@@ -16,6 +16,7 @@ _CONDITION = re.compile(r"(.+?)\s*(!=|>=|<=|==?|>|<)\s*(.*)", re.DOTALL)
 _ORDERS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 _EVENT_NAMES = ("died", "dead", "death", "deceased", "event", "os_event", "event_observed", "vital_status")
 _CENSORED_NAMES = ("censorship", "censored", "is_censored")
+_OTHER_ENDPOINT = re.compile(r"(?<![a-z])(pf[si]|df[si]|rfs|dss|ttp)|progress|recur|relapse|disease", re.IGNORECASE)
 # These say what happened, whatever the column is called.
 _HAPPENED = {
     **dict.fromkeys(["dead", "died", "deceased", "1deceased", "event", "recurred", "progressed"], True),
@@ -48,7 +49,7 @@ def read_labels(url: str, options: LabelOptions, *expect: str | None) -> tuple[T
         notes.append(f"--where {text} keeps {keep.sum():,} of {len(keep):,} rows.")
         table = table.rows(keep)
 
-    outcome = _survival(table, options) if options.time else _classes(table, options, notes)
+    outcome = _survival(table, options, notes) if options.time else _classes(table, options, notes)
     known = outcome.notna().all(axis=1)
     if not known.any():
         raise InputError(f"{url}: no row has a value of {options.target or options.time}.")
@@ -63,6 +64,7 @@ def read_labels(url: str, options: LabelOptions, *expect: str | None) -> tuple[T
         table = table.rows(has_slide)
     slides = table.cells[column] if column else pd.Series("", table.cells.index)
     rows = pd.DataFrame({"slides": slides, "patient": patient_ids(table, options.patient_col, slides)}).join(outcome)
+    notes += doubts(table, options.patient_col, rows["patient"])
     return table, _with_slide_table(rows, options) if options.slide_table else rows, notes
 
 
@@ -70,7 +72,7 @@ def _with_slide_table(rows: pd.DataFrame, options: LabelOptions) -> pd.DataFrame
     assert options.slide_table
     table = read_clinical(options.slide_table, options)
     slides = table.texts(find_column(table, options.slide_col, SLIDE_COLUMNS) or table.require("slide_id"))
-    patients = patient_ids(table, options.patient_col if table.find(options.patient_col or "") else None, slides)
+    patients = patient_ids(table, options.patient_col and table.find(options.patient_col), slides)
     joined = slides.groupby(patients.map(fold_spelling)).agg(";".join)
     return rows.assign(slides=rows["patient"].map(fold_spelling).map(joined).fillna(""))
 
@@ -96,9 +98,11 @@ def _meets(table: Table, name: str, relation: str, value: str) -> np.ndarray:
     """A row without a value meets no condition on it."""
     column, where = table.require(name), f"--where {name}{relation}{value}"
     if relation in _ORDERS:
-        if np.isnan(bound := pd.to_numeric(value, errors="coerce")):
+        if np.isnan(bound := pd.to_numeric(value.removesuffix("%"), errors="coerce")):
             raise InputError(f"{where}: '{value}' is not a number.")
-        return _ORDERS[relation](table.numbers(column, optional=True), bound)
+        if value.endswith("%") != table.cells[column].str.endswith("%").any():
+            raise InputError(f"{where}: write the number with a % sign if, and only if, {column} has them.")
+        return _ORDERS[relation](table.numbers(column, optional=True), bound / 100 if value.endswith("%") else bound)
     equal = _values(table.cells[column], value, where)
     return (~equal & ~is_missing(table.cells[column]) if relation == "!=" else equal).to_numpy()
 
@@ -124,16 +128,20 @@ def _classes(table: Table, options: LabelOptions, notes: list[str]) -> pd.DataFr
     return one_spelling(labels.dropna().astype(str)).reindex(cells.index).to_frame("label")
 
 
-def _survival(table: Table, options: LabelOptions) -> pd.DataFrame:
+def _survival(table: Table, options: LabelOptions, notes: list[str]) -> pd.DataFrame:
     def times(name: str) -> pd.Series:
         values = table.numbers(column := table.require(name), optional=True)
-        table.refuse(values < 0, column, f"a time cannot be negative. Correct it, or add --where '{column}>=0'")
+        table.refuse(values < 0, column, "a time cannot be negative. Correct it, or leave its patient out with --where")
         return pd.Series(values, table.cells.index)
 
     assert options.time
-    time, event = times(options.time), _events(table, options)
+    time, event = times(options.time), _events(table, options, notes)
     if options.last_contact:
-        event = time.notna().astype(float) if event is None else event
+        if event is None:
+            notes.append(
+                f"Everyone with a {options.time} is taken to have had the event, and everyone else is censored."
+            )
+            event = time.notna().astype(float)
         table.refuse((event == 0) & time.notna(), table.require(options.time), "a time of death for someone censored")
         # A death without its time is unknown: censoring it at the last contact would flatter survival.
         time = time.where(event == 1, times(options.last_contact))
@@ -147,15 +155,30 @@ def _survival(table: Table, options: LabelOptions) -> pd.DataFrame:
     return pd.DataFrame({"time": time, "event": event})
 
 
-def _events(table: Table, options: LabelOptions) -> pd.Series | None:
-    """1, 0 or NaN; None if neither the user nor a single column's name says what 1 means."""
+def _event_column(table: Table, time: str) -> str | None:
+    """The one column that its name, or its words, show to be of events."""
+    names = {key_of(name) for name in (*_EVENT_NAMES, *_CENSORED_NAMES)}
+    found = []
+    for column, cells in table.cells.items():
+        words = {key_of(word) for word in cells[~is_missing(cells)].unique()}
+        if key_of(column) != key_of(time) and (key_of(column) in names or (words and words <= _HAPPENED.keys())):
+            found.append(column)
+    if len(found) > 1 or (found and _OTHER_ENDPOINT.search(time)):
+        raise InputError(
+            f"{table.url}: it is not clear that {some(found)} holds the events of {time}. Name their column with "
+            "--event, or with --censored if 1 means censored."
+        )
+    return found[0] if found else None
+
+
+def _events(table: Table, options: LabelOptions, notes: list[str]) -> pd.Series | None:
+    """1, 0 or NaN; None if no column says."""
     given, one_is_event = options.event or options.censored, not options.censored
     if not given:
-        meanings = {key_of(name): name in _EVENT_NAMES for name in (*_EVENT_NAMES, *_CENSORED_NAMES)}
-        found = [c for c in table.cells if key_of(c) in meanings and key_of(c) != key_of(options.time or "")]
-        if len(found) != 1:
+        if (given := _event_column(table, options.time or "")) is None:
             return None
-        given, one_is_event = found[0], meanings[key_of(found[0])]
+        one_is_event = key_of(given) not in map(key_of, _CENSORED_NAMES)
+        notes.append(f"Events are from {given}{'' if one_is_event else ', where 1 means censored'}.")
     name, _, value = (given, "", "") if table.find(given) else given.partition("=")
     cells = table.cells[column := table.require(name)]
     missing = is_missing(cells)

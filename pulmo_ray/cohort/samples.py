@@ -49,16 +49,25 @@ class Matched:
 
 
 def match_slides(rows: pd.DataFrame, slide_ids: Iterable[str], options: LabelOptions, where: str) -> Matched:
-    """A row that names no slide takes those with its patient's TCGA barcode, or else the slide of the patient's id."""
+    """A TCGA barcode of a patient or a sample stands for its slides. A row without slides may have its patient's id."""
     ids = pd.Series(sorted(slide_ids), dtype=str)
     index, of_barcode = IdIndex(ids), ids.groupby(barcodes(ids)).agg(list).to_dict()
-    pairs, strays = [], []
+    pairs: list[tuple[int, str]] = []
+    strays: list[dict[str, object]] = []
     for row, cell, patient in zip(rows.index, rows["slides"], rows["patient"], strict=True):
-        for name in index.split(cell) if cell else of_barcode.get(patient, [patient]):
-            if slide := index.find(name):
-                pairs.append((row, slide))
+        for name in index.split(cell) if cell else [patient]:
+            if not cell and options.slide_table:
+                found = []
+            elif slide := index.find(name):
+                found = [slide]
             else:
-                strays.append({"id": name, "row": row, "problem": "no such slide"})
+                found = [
+                    slide
+                    for slide in of_barcode.get(patient, ())
+                    if slide.upper().startswith(name.upper()) and len(name) in (12, 15, 16)
+                ]
+            pairs += [(row, slide) for slide in found]
+            strays += [{"id": name, "row": row, "problem": "no such slide"}] * (not found)
     if not pairs:
         by_patient = " If the table has only patients, link them to slides with --slide-table." * (
             not any(rows["slides"])

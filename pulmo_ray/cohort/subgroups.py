@@ -40,7 +40,7 @@ def subgroups(found: Predictions, own: Table, config: EvaluateConfig) -> tuple[d
 
 
 def _links(found: Predictions, table: Table, config: EvaluateConfig) -> pd.Series:
-    """The table's rows for each sample: those of its slides, or else of its patient."""
+    """The table's rows for each sample: those of its slides; or its patient's, if it or the table has no slide ids."""
     slide = find_column(table, config.slide_col, SLIDE_COLUMNS)
     patient = table.find(*filter(None, [config.patient_col]), *PATIENT_COLUMNS)
     if not slide and not patient:
@@ -59,7 +59,8 @@ def _links(found: Predictions, table: Table, config: EvaluateConfig) -> pd.Serie
             index, known = IdIndex(owners), set(links)
             for row, name in names.items():
                 for sample in owners.get(index.find(name) or "", ()):
-                    if sample not in known:
+                    # A slide that the table leaves out may differ from the patient's others, as in its stain.
+                    if sample not in known and (not known or found.sample[sample] == found.patient[sample]):
                         links.setdefault(sample, []).append(row)
     if not links:
         raise InputError(f"{table.url} matches none of the predictions, whose samples are {some(found.sample, 3)}.")

@@ -3,6 +3,7 @@
 import hashlib
 import io
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from pulmo_ray.base.storage import File
 from pulmo_ray.base.tables import key_of
 from pulmo_ray.features.shard import Shard
 
+_WRITER = "pulmo_ray"
 _NOT_FEATURES = ("slide_features", "masks", "stitches")
 
 
@@ -78,7 +80,7 @@ def _feature_set(path: str) -> str:
             return name.removeprefix("features_")
         if before in ("pt_files", "h5_files"):
             return name
-        if stem and len(code) == 8 and set(code) <= set("0123456789abcdef"):
+        if stem and len(code) == 8 and set(code) <= set("0123456789abcdef") and not code.isdigit():
             return stem
     return ""
 
@@ -117,6 +119,11 @@ def _read(slide: ForeignSlide, encoder: str, mpp: float | None) -> Shard:
         tile_px = size * float(np.ravel(found["downsample"])[0])
     if tile_px is None and _number(found, "patch_level") == 0:
         tile_px = _number(found, "patch_size")
+    if (power := _number(found, "target_magnification")) and (size := _number(found, "patch_size")):
+        tile_um = 10 * size / power  # Nominal: 20x is 0.5 µm/px.
+    if corners is not None:
+        order = np.lexsort(corners[:, :2].T)
+        corners, embeddings = corners[order, :2], embeddings[order]
     if "feats" in found:  # STAMP, in microns. Its oldest files, which have no attributes, step by 224 for 256 µm.
         stated = _number(found, "tile_size_um") or _number(found, "tile_size")
         tile_um = stated or 256.0
@@ -125,11 +132,10 @@ def _read(slide: ForeignSlide, encoder: str, mpp: float | None) -> Shard:
             corners = corners * (1 if stated else 256 / 224) / mpp if mpp else None
     # The digest is of the values, so that one slide under two names is still known for what it is.
     digest = hashlib.sha256(np.ascontiguousarray(embeddings).data).hexdigest()
-    if corners is not None:
-        corners = np.round(corners[:, :2]).astype(np.int64)
-        order = np.lexsort(corners.T)
-        corners, embeddings = corners[order], embeddings[order]
+    corners = None if corners is None else np.round(corners).astype(np.int64)
     origin = " ".join(str(found[key]) for key in ("encoder", "extractor") if found.get(key, "None") != "None")
+    if not origin and slide.tensor and (folders := slide.tensor.url.split("/")[-3:-1])[0] == "pt_files":
+        origin = folders[1]  # PrePATH names the encoder only there.
     info = ShardInfo(
         slide_id=slide.slide_id,
         fingerprint=digest,
@@ -164,10 +170,17 @@ def _tensor(slide: ForeignSlide) -> np.ndarray:
         raise SlideError(f"{base_name(slide.tensor.url)} is damaged, or not a bare tensor") from error
 
 
+def is_our_h5(data: bytes) -> bool:
+    with suppress(OSError), h5py.File(io.BytesIO(data)) as h5:
+        return h5.attrs.get("written_by") == _WRITER
+    return False
+
+
 def as_h5(shard: Shard) -> bytes:
     """The layout that TRIDENT's and CLAM's users expect, with both tools' attributes on the datasets."""
     info, buffer = shard.info, io.BytesIO()
     with h5py.File(buffer, "w") as h5:
+        h5.attrs["written_by"] = _WRITER
         features = h5.create_dataset("features", data=shard.embeddings.astype(np.float32))
         features.attrs.update(name=info.slide_id, encoder=info.recipe.encoder)
         if shard.corners is not None:

@@ -98,19 +98,20 @@ class Ledger:
         entry = self.entries.get(slide_id)
         return entry is not None and entry.status != "failed" and entry.attempt.stamp == attempt.stamp
 
-    def refuse_namesake(self, slide_id: str, attempt: Attempt, remedy: str) -> None:
-        """Two hospitals may both have a slide 001. A moved or copied slide has the size that it had."""
+    def refuse_namesake(self, slide_id: str, attempt: Attempt, fingerprint: str | None = None) -> None:
+        """Two hospitals may both have a slide 001. A moved or copied one has the size and content that it had."""
         entry = self.entries.get(slide_id)
-        earlier = entry.attempt if entry and entry.status == "done" else attempt
-        is_other = earlier.path not in ("", attempt.path) and earlier.bytes != attempt.bytes
-        if is_other and (storage.stat(earlier.path) or storage.list_files(earlier.path)):
+        if entry is None or entry.shard is None or entry.status != "done" or entry.attempt.path in ("", attempt.path):
+            return
+        if fingerprint != entry.shard.origin.fingerprint if fingerprint else attempt.bytes != entry.attempt.bytes:
             raise InputError(
-                f"The id '{slide_id}' collides: {self.store.url} has it from {earlier.path}, and {attempt.path} is "
-                f"another file. {remedy}, use another --out, or to replace the features, delete "
+                f"The id '{slide_id}' collides: {self.store.url} has it from {entry.attempt.path}, and {attempt.path} "
+                "is another file. Give it another id, use another --out, or to replace the features, delete "
                 f"{self.store.shard_url(self.encoder, slide_id)}."
             )
 
     def publish(self, shard: Shard, attempt: Attempt) -> None:
+        self.refuse_namesake(shard.info.slide_id, attempt, shard.info.fingerprint)
         size = write_shard(self.store.shard_url(self.encoder, shard.info.slide_id), shard)
         self.entries[shard.info.slide_id] = Entry(status="done", attempt=attempt, shard=Published.of(shard.info, size))
 

@@ -20,7 +20,7 @@ from pulmo_ray.mil.objectives import objective_of
 from pulmo_ray.mil.progress import Epoch, Progress
 from pulmo_ray.stats.metrics import headline
 
-_WEIGHT_DECAY = 1e-5
+_WEIGHT_DECAY, _LEAST_GAIN = 1e-5, 0.02
 # Saving takes at most a fiftieth of the time.
 _SAVE_AFTER_S, _SAVE_RATIO = 5.0, 50
 
@@ -100,8 +100,12 @@ class Fit:
         return min(epochs, key=lambda epoch: (-np.nan_to_num(epoch.val_score) * by_score, epoch.val_loss))
 
     def _has_ended(self, epochs: list[Epoch]) -> bool:
-        stale = len(epochs) - 1 - self._best(epochs).epoch if epochs else 0
-        return len(epochs) >= self.options.epochs or stale >= self.options.patience
+        """Once the validation bags are all right, the loss creeps down for ever; such gains do not renew patience."""
+        if len(epochs) <= (patience := self.options.patience) or len(epochs) >= self.options.epochs:
+            return len(epochs) >= self.options.epochs
+        before, best = self._best(epochs[:-patience]), self._best(epochs)
+        has_risen = self.options.select == "score" and best.val_score > before.val_score
+        return not has_risen and before.val_loss - best.val_loss < _LEAST_GAIN
 
     def _train(self, stage: int, epoch: int, optimiser: torch.optim.Optimizer) -> float:
         cosine = (1 + math.cos(math.pi * epoch / self.options.epochs)) / 2

@@ -38,6 +38,10 @@ def run(config: CompareConfig) -> Outcome:
     if not config.independent and first.patients < len(first) and "auc" in metrics:
         notes.append("DeLong's test is left out: it needs one sample to a patient.")
 
+    ids = [patient for model in models.values() for patient in set(model.patient)]
+    if config.independent and (shared := len(ids) - len(set(ids))):
+        notes.append(f"{shared:,} patient ids recur between the tables. --independent takes them for different people.")
+
     pairs = len(models) - 1 if config.against_first else len(models) * (len(models) - 1) / 2
     # Holm's adjustment multiplies the smallest p by the number of pairs.
     permutations = config.permutations if "permutations" in config.model_fields_set else max(10_000, int(50 * pairs))
@@ -54,7 +58,7 @@ def run(config: CompareConfig) -> Outcome:
     main = table[(table["class"] == OVERALL) & (table["test"] == "bootstrap")].head(_PRINTED_PAIRS)
     lead = [
         f"{row.a} − {row.b}: {row.metric} {interval_text(row.difference, row.low, row.high)}, "
-        f"adjusted p {p_text(row.p_adjusted) or 'undefined'}"
+        f"adjusted p {p_text(row.p_adjusted) or 'undefined'}{'. ' * bool(row.note)}{row.note}"
         for row in main.itertuples()
     ]
     design = "Each cohort's patients are resampled apart" if config.independent else "Tests are paired on patients"

@@ -22,6 +22,10 @@ from pulmo_ray.stats.resampling import Resampler
 from pulmo_ray.stats.scores import ALL, headline_text, score_table, stack_groups
 
 Tables = dict[str, pd.DataFrame]
+_HEADERS = (
+    *(b"group,rule,class,", b"rule,class,metric,", b"group,risk_group,", b"group,patients,events,median_follow_up"),
+    *(b"group,label,call,", b"group,class,true_positives", b"class,threshold,", b"class,predicted,observed,"),
+)
 
 
 def run(config: EvaluateConfig) -> Outcome:
@@ -47,8 +51,7 @@ def run(config: EvaluateConfig) -> Outcome:
         [(index, threshold)] = given.items()
         notes.append(f"A case is called {found.classes[index]} at a probability of {threshold:g} or more.")
 
-    for name, frame in tables.items():
-        write_csv(storage.join(config.out, f"{name}.csv"), frame)
+    _write(tables, config)
     lead = headline_text(tables["metrics"])
     sections = list(evaluation_sections(tables, method(resampler, found.folds), positive))
     page = write_page(config.out, "Evaluation", [lead], notes, sections)
@@ -76,6 +79,8 @@ def _given_thresholds(found: Predictions, config: EvaluateConfig, positive: str 
         if not 0 <= value <= 1 or not (name := name or positive or ""):
             raise InputError(f"--threshold {text}: write a class and a probability, such as {found.classes[-1]}=0.3.")
         thresholds[class_index(found.classes, name, "--threshold")] = float(value)
+        if len(thresholds) == len(found.classes) == 2:
+            raise InputError("--threshold: of two classes, one's threshold decides both. Give only one.")
     return thresholds
 
 
@@ -112,7 +117,7 @@ def _class_tables(
         "calibration": curves.calibration(found),
         "decision_curve": curves.decision_curves(found),
     }
-    fixed = (operating.youden_thresholds(reference) if reference else {}) | given
+    fixed = given or (operating.youden_thresholds(reference) if reference else {})
     if rules := [fixed] * bool(fixed) + [None] * config.refit_youden:
         tables["operating_points"] = stack_groups(
             {
@@ -126,9 +131,21 @@ def _class_tables(
 
 
 def _survival_tables(groups: dict[str, Survival]) -> Tables:
-    from pulmo_ray.stats.survival import follow_up, kaplan_meier  # scipy.stats takes a second to import.
+    from pulmo_ray.stats import survival  # scipy.stats takes a second to import.
 
+    everyone = survival.risk_groups(groups[ALL])
+    patients = {name: everyone[everyone["patient_id"].isin(group.patient)] for name, group in groups.items()}
     return {
-        "survival": stack_groups({name: follow_up(group) for name, group in groups.items()}),
-        "kaplan_meier": stack_groups({name: kaplan_meier(group) for name, group in groups.items()}),
+        "survival": stack_groups({name: survival.follow_up(rows) for name, rows in patients.items()}),
+        "kaplan_meier": stack_groups({name: survival.kaplan_meier(rows) for name, rows in patients.items()}),
     }
+
+
+def _write(tables: Tables, config: EvaluateConfig) -> None:
+    """An earlier evaluation's other tables go, lest they be taken for this one's. They are known by their header."""
+    for name in config.tables:
+        url = storage.join(config.out, f"{name}.csv")
+        if name in tables:
+            write_csv(url, tables[name])
+        elif storage.stat(url) and storage.read(url).startswith(_HEADERS):
+            storage.delete(url)

@@ -9,7 +9,7 @@ from pulmo_ray.base.errors import SlideError
 from pulmo_ray.base.outcome import Outcome
 from pulmo_ray.config.features import ExportConfig
 from pulmo_ray.encoders.resolve import store_name
-from pulmo_ray.features.foreign import as_h5
+from pulmo_ray.features.foreign import as_h5, is_our_h5
 from pulmo_ray.features.ledger import failed_slides
 from pulmo_ray.features.shard import read_shard
 from pulmo_ray.features.store import Store
@@ -27,6 +27,8 @@ def run(config: ExportConfig) -> Outcome:
         if slide_id in stale[encoder]:
             return row | {"reason": "its last extraction failed, so its features may be out of date"}
         url = storage.join(config.out, f"features_{encoder}", f"{slide_id}.h5")
+        if storage.stat(url) and not is_our_h5(storage.read(url)):
+            return row | {"reason": f"{url} is another tool's file, and is left as it is. Use another --out"}
         try:
             storage.write(url, as_h5(read_shard(found[encoder][slide_id].url)))
         except SlideError as error:

@@ -34,9 +34,6 @@ def run(config: ImportConfig) -> Outcome:
     recorded, _ = read_ledger(store, name)
     ledger = Ledger(store, recorded) if recorded and recorded.imported_from and store.shards(name) else None
     left = [slide for slide in slides if not (ledger and ledger.has_settled(slide.slide_id, attempts[slide.slide_id]))]
-    for slide in left if ledger else ():
-        assert ledger
-        ledger.refuse_namesake(slide.slide_id, attempts[slide.slide_id], "Rename it")
 
     results = _read_ahead(left, name, scales, config.mpp)
     if ledger is None:  # The first features that can be read give the recipe.
@@ -93,6 +90,8 @@ def _read_ahead(
 
 
 def _record(ledger: Ledger, slide: ForeignSlide, result: Shard | SlideError, attempt: Attempt) -> None:
+    if isinstance(result, SlideError) or not result.info.tiles:
+        ledger.refuse_namesake(slide.slide_id, attempt)
     if isinstance(result, SlideError):
         ledger.note(slide.slide_id, Entry(status="failed", reason=str(result), attempt=attempt))
     elif not result.info.tiles:

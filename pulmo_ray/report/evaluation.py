@@ -21,7 +21,13 @@ def _name(metric: str) -> str:
 
 def with_intervals(table: pd.DataFrame, *columns: str, digits: int = 3) -> list[str]:
     ends = table[list(columns or ("value", "low", "high"))].to_numpy(float)
-    return [interval_text(value, low, high, digits) for value, low, high in ends]
+    texts = [interval_text(value, low, high, digits) for value, low, high in ends]
+    return [text.replace(" to ", "\u00a0to\u00a0") for text in texts]
+
+
+def _with_thresholds(table: pd.DataFrame) -> pd.DataFrame:
+    """Thresholds often lie very near 0 or 1, where three decimals would hide them."""
+    return table.assign(threshold=table["threshold"].map("{:.7g}".format).replace("nan", ""))
 
 
 def _wide(table: pd.DataFrame, rows: list[str], texts: list[str]) -> pd.DataFrame:
@@ -77,7 +83,11 @@ def _curve_sections(tables: dict[str, pd.DataFrame], scores: pd.DataFrame, posit
     classes = list(aucs.index)
     pictures = [
         Picture("roc", "ROC curves, each class against the rest.", figures.roc(drawn("roc"), aucs.to_dict())),
-        Picture("calibration", "Calibration in tenths, with 95% intervals.", figures.calibration(drawn("calibration"))),
+        Picture(
+            "calibration",
+            "Calibration in tenths, joined where sparse; 95% intervals.",
+            figures.calibration(drawn("calibration")),
+        ),
         Picture(
             "decision_curve",
             "Net benefit. Dotted: treat all. Dashed: treat none.",
@@ -92,11 +102,11 @@ def _curve_sections(tables: dict[str, pd.DataFrame], scores: pd.DataFrame, posit
     cut = f"The curves show the first {figures.MAX_CURVES} classes." * (len(classes) > figures.MAX_CURVES)
     yield Section("Discrimination, calibration and net benefit", cut, pictures=pictures)
     if "operating_points" in tables:
-        points = _whole(tables["operating_points"])
+        points = _with_thresholds(_whole(tables["operating_points"]))
         text = "Each class is called at or above its threshold. One fitted to these cases flatters the model."
         yield Section("Operating points", text, _wide(points, ["rule", "class", "threshold"], with_intervals(points)))
     if "triage" in tables:
-        rows = tables["triage"]
+        rows = _with_thresholds(tables["triage"])
         values = np.where(rows["value"].notna(), with_intervals(rows), "")
         table = rows.assign(metric=rows["metric"].map(_name), value=values).drop(columns=["low", "high"])
         text = (

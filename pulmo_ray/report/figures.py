@@ -111,6 +111,7 @@ def confusion(axes: Axes, counts: np.ndarray, classes: Sequence[str]) -> None:
 def kaplan_meier(axes: Axes, curves: pd.DataFrame) -> None:
     axes.set(ylabel="Share without an event", xlabel="Time", xlim=(0, curves["time"].max() or 1), ylim=(0, 1.02))
     ticks = [tick for tick in axes.get_xticks() if tick <= axes.get_xlim()[1]]
+    axes.set_xticks(ticks)
     axes.annotate("At risk", (0, 0), (-14, -42), "axes fraction", "offset points", ha="right", size=8)
     for line, (name, rows, colour) in enumerate(_curves(curves, "risk_group")):
         shown = rows.iloc[np.unique(np.linspace(0, len(rows) - 1, 1000).astype(int))]

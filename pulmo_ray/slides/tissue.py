@@ -31,7 +31,10 @@ def find_tissue(overview: Overview, settings: TissueSettings) -> tuple[np.ndarra
     # Take off the glass's own tint, but never so much that evenly stained tissue could pass for glass.
     cast = np.clip(np.median(glass.astype(np.int16) - glass[:, 1:2], axis=0), -8, 8) if len(glass) else np.zeros(3)
     tint = np.maximum(red - int(cast[0]), blue - int(cast[2])) - green
-    stained = ((tint >= _STRONG_TINT) | ((tint >= _FAINT_TINT) & grainy)) & (brightest >= 50) & ~ink
+    # Stain tints about as much as it darkens. Shadows and the coverslip's edge darken far more.
+    darkness = (int(np.quantile(glass[:, 1], 0.75)) if len(glass) else 245) - green
+    faint = (tint >= _FAINT_TINT) & (3 * tint >= darkness) & grainy
+    stained = ((tint >= _STRONG_TINT) | faint) & (brightest >= 50) & ~ink
 
     # JPEG smears colour onto the glass beside tissue, but not darkness.
     halo = green > np.minimum(ndimage.minimum_filter(green, 3) + 30, 255).clip(min=225)

@@ -10,12 +10,11 @@ import pandas as pd
 from scipy import special
 from statsmodels.stats.multitest import multipletests
 
-from pulmo_ray.base.predictions import Classified, Predictions, Survival
-from pulmo_ray.stats.metrics import WHY_UNDEFINED, Statistic, ratio, statistic_of
+from pulmo_ray.base.predictions import OVERALL, Classified, Predictions, Survival
+from pulmo_ray.stats.metrics import SMOOTH, WHY_UNDEFINED, Statistic, calls_of, ratio, statistic_of
 from pulmo_ray.stats.resampling import (
     Estimates,
     Resampler,
-    Z,
     estimate,
     fold_allowance,
     percentiles,
@@ -24,6 +23,9 @@ from pulmo_ray.stats.resampling import (
 )
 
 COLUMNS = ["a", "b", "metric", "class", "test", "difference", "low", "high", "p", "p_adjusted", "value_a", "value_b"]
+_DELONG_NORMAL_FROM = 10
+_UNEVEN = "Undefined: the two means are over different classes. Compare class by class"
+_ALONE = "No variance can be estimated: a class has one patient"
 _NOT_A_TEST = "Not a test on patients: p shrinks as replicates are added"
 
 
@@ -49,15 +51,45 @@ def compare(
             break
         rows = pd.DataFrame(statistics[a].keys, columns=["metric", "class"])
         rows = rows.assign(a=a, b=b, value_a=estimates[a].value, value_b=estimates[b].value, note="")
-        rows["difference"] = rows["value_a"] - rows["value_b"]
+        rows = _with_differences(rows)
         tests = _tests(rows, models[a], models[b], estimates[a], estimates[b], resampler, paired, wilcoxon)
         tables += [table.assign(test=test) for test, table in tests]
     table = pd.concat(tables, ignore_index=True)
-    undefined = table["difference"].isna()
-    table.loc[undefined, ["low", "high", "p"]] = np.nan
-    table.loc[undefined, "note"] = "Undefined: " + table["metric"].map(WHY_UNDEFINED)
+    table.loc[table["difference"].isna(), ["low", "high", "p"]] = np.nan
     table["p_adjusted"] = table.groupby(["metric", "class", "test"])["p"].transform(_holm)
     return table[[*COLUMNS, "note"]]
+
+
+def _with_differences(rows: pd.DataFrame) -> pd.DataFrame:
+    difference = rows["value_a"] - rows["value_b"]
+    note = ("Undefined: " + rows["metric"].map(WHY_UNDEFINED)).where(difference.isna(), "")
+    uneven = (rows["value_a"].isna() != rows["value_b"].isna()).groupby(rows["metric"]).transform("any")
+    uneven &= (rows["class"] == OVERALL) & difference.notna()
+    return rows.assign(difference=difference.mask(uneven), note=note.mask(uneven, _UNEVEN))
+
+
+def _support(found: Predictions, rows: pd.DataFrame) -> np.ndarray:
+    """For each row, the patients of the rarest kind that its variance is estimated from."""
+
+    def patients(kind: np.ndarray) -> int:
+        return len(np.unique(found.cluster[kind]))
+
+    if isinstance(found, Survival):
+        return np.array([patients(found.event)])
+    assert isinstance(found, Classified)
+    truth, calls, counts = found.truth.T, calls_of(found).T, []
+    for metric in rows["metric"].unique():
+        kinds = {
+            "auc": (truth, ~truth),
+            "sensitivity": (truth,),
+            "specificity": (~truth,),
+            "ppv": (calls,),
+            "npv": (~calls,),
+            "f1": (truth | calls,),
+        }
+        own = np.min([list(map(patients, kind)) for kind in kinds.get(metric, (truth | ~truth,))], axis=0)
+        counts += [*own, min(own[own > 0], default=0)]
+    return np.array(counts)
 
 
 def _holm(p: pd.Series) -> pd.Series:
@@ -80,16 +112,22 @@ def _tests(
     spread = allowance * variance(replicates)
     if not paired:
         spread = sum(fold_allowance(m.folds) * variance(e.replicates) for m, e in [(a, of_a), (b, of_b)])
-    # Two perfect scores never vary between resamples, yet are uncertain: their own intervals then say how much.
-    floor = np.hypot(*(np.maximum(e.value - e.low, e.high - e.value) for e in (of_a, of_b))) / Z
+    support = np.minimum(_support(a, rows), _support(b, rows))
+    is_share = ~rows["metric"].isin(["auc", "c_index", *SMOOTH]).to_numpy()
+    # As if half a patient more had favoured each side (Agresti and Min 2005): few disagreements prove little.
+    least = allowance * ratio(np.ones(len(rows)), support**2)
 
-    def wald(spread: np.ndarray, freedom: float) -> pd.DataFrame:
-        error = np.where(spread > 1e-20, np.sqrt(spread), floor)
+    def wald(spread: np.ndarray, freedom: np.ndarray) -> pd.DataFrame:
+        error = np.sqrt(spread + np.where(is_share | (spread < 1e-20), least, 0))
         half = special.stdtrit(freedom, 0.975) * error
         p = np.maximum(2 * special.stdtr(freedom, -np.abs(ratio(difference, error))), np.finfo(float).tiny)
-        return rows.assign(low=np.maximum(difference - half, -1), high=np.minimum(difference + half, 1), p=p)
+        low, high = np.maximum(difference - half, -1), np.minimum(difference + half, 1)
+        return rows.assign(
+            low=low, high=high, p=p, note=rows["note"].mask((support == 1) & (rows["note"] == ""), _ALONE)
+        )
 
-    bootstrap = wald(spread, min(a.patients, b.patients) - 1)
+    freedom = np.where(support > 1, support - 1, np.nan)
+    bootstrap = wald(spread, freedom)
     if resampler.percentile:
         bootstrap["low"], bootstrap["high"] = percentiles(replicates)
     yield "bootstrap", bootstrap
@@ -101,7 +139,7 @@ def _tests(
             assert isinstance(a, Classified) and isinstance(b, Classified)
             spread = np.zeros(len(rows))
             spread[is_auc] = allowance * delong_variance(a, b)
-            yield "delong", wald(spread, np.inf)[is_auc]
+            yield "delong", wald(spread, np.where(support < _DELONG_NORMAL_FROM, freedom, np.inf))[is_auc]
     if wilcoxon:
         from scipy.stats import wilcoxon as signed_rank
 

@@ -7,7 +7,7 @@ from pulmo_ray.base.predictions import Classified
 from pulmo_ray.stats.metrics import ratio
 from pulmo_ray.stats.resampling import fold_allowance, wilson
 
-_ROC_POINTS, _CALIBRATION_BINS = 2000, 10
+_ROC_POINTS, _LEAST_IN_A_BIN = 2000, 20
 
 
 def _per_class(found: Classified) -> list[tuple[str, np.ndarray, np.ndarray]]:
@@ -41,12 +41,23 @@ def decision_curves(found: Classified) -> pd.DataFrame:
     return pd.concat(map(pd.DataFrame, tables), ignore_index=True)
 
 
+def _bins(score: np.ndarray) -> np.ndarray:
+    """Tenths of probability, with sparse ones joined to their neighbours."""
+    tenth = np.minimum((score * 10).astype(int), 9)
+    least, joined, held = min(_LEAST_IN_A_BIN, len(score) // 4), np.zeros(10, int), 0
+    counts = np.bincount(tenth, minlength=10)
+    for index in range(1, 10):
+        held += counts[index - 1]
+        if held >= least and counts[index:].sum() >= least:
+            joined[index:], held = index, 0
+    return joined[tenth]
+
+
 def calibration(found: Classified) -> pd.DataFrame:
-    """Mean probability against observed share, in tenths. A patient's rows in a bin count as one for the interval."""
+    """Mean probability against observed share. A patient's rows in a bin count as one for the interval."""
     tables = []
     for name, truth, score in _per_class(found):
-        bins = np.minimum((score * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
-        rows = pd.DataFrame({"bin": bins, "predicted": score, "observed": truth, "patient": found.cluster})
+        rows = pd.DataFrame({"bin": _bins(score), "predicted": score, "observed": truth, "patient": found.cluster})
         table = rows.groupby("bin")[["predicted", "observed"]].mean()
         counts = rows.groupby(["bin", "patient"]).size()
         table["n"] = counts.groupby("bin").sum()

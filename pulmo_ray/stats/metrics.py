@@ -9,6 +9,8 @@ from pulmo_ray.base.predictions import OVERALL, Classified, Predictions, Surviva
 
 RATES = ("sensitivity", "specificity", "ppv", "npv")
 CLASS_METRICS = ("auc", "accuracy", *RATES, "f1", "brier")
+# These are not shares of rows, and may vary far less than a share would.
+SMOOTH = ("brier", "fleiss_kappa")
 WHY_UNDEFINED = {
     "auc": "needs cases of the class and of another",
     "sensitivity": "no case is of the class",
@@ -77,11 +79,6 @@ class Ranking:
         return self.scores[::-1][best[0]] * defined, true[best] * defined, false[best] * defined
 
 
-def largest(probability: np.ndarray) -> np.ndarray:
-    """Calls as bool [N, C]."""
-    return probability.argmax(axis=1)[:, None] == np.arange(probability.shape[1])
-
-
 class ClassMetrics:
     """Each metric for each class against the rest, then `overall`: the mean of the defined classes, or accuracy.
 
@@ -132,6 +129,7 @@ class ClassMetrics:
         kept = np.where(np.isnan(values), self._whole, values)
         defined = ~np.isnan(self._whole)
         overall = ratio(np.where(defined, kept, 0).sum(axis=1), defined.sum(axis=1))
+        overall[np.isnan(values).all(axis=1)] = np.nan
         if "accuracy" in self._metrics:  # A wrong call is an error for two classes.
             row = self._metrics.index("accuracy")
             overall[row] = 1 - (1 - values[row]).sum(axis=0) / 2
@@ -205,9 +203,10 @@ def statistic_of(
 
 
 def calls_of(found: Classified, thresholds: Mapping[int, float] | None = None) -> np.ndarray:
-    """The largest probability, unless one of two classes has a threshold."""
-    if not thresholds or len(thresholds) > 1 or len(found.classes) > 2:
-        return largest(found.probability)
+    """The largest probability, unless one of two classes has a threshold. A tie goes to the first class by name."""
+    if not thresholds or len(found.classes) > 2:
+        by_name = np.argsort([name.casefold() for name in found.classes])
+        return by_name[found.probability[:, by_name].argmax(axis=1), None] == np.arange(len(by_name))
     [(index, threshold)] = thresholds.items()
     return (found.probability[:, index] >= threshold)[:, None] == (np.arange(2) == index)
 

@@ -7,7 +7,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from pulmo_ray.stats.metrics import Statistic, point, ratio
+from pulmo_ray.stats.metrics import SMOOTH, Statistic, point, ratio
 
 Z = NormalDist().inv_cdf(0.975)
 # Each block of replicates has its own seed, so the numbers are the same however blocks are shared out.
@@ -113,8 +113,7 @@ def estimate(
     if resampler.percentile:
         return Estimates(value, *percentiles(replicates), replicates)
     spread = variance(replicates)
-    # A squared error is not a count, and may well vary less than one.
-    most = np.where([metric == "brier" for metric, _ in statistic.keys], np.inf, statistic.sizes(np.ones(len(cluster))))
+    most = np.where([metric in SMOOTH for metric, _ in statistic.keys], np.inf, statistic.sizes(np.ones(len(cluster))))
     implied = np.minimum(ratio(value * (1 - value), spread), most)
     varies = (spread > 1e-20) & (value * (1 - value) > 1e-12)
     size = np.where(varies, implied, statistic.sizes(1 / np.bincount(cluster)[cluster]))

@@ -59,4 +59,6 @@ def headline_text(table: pd.DataFrame) -> str:
     if np.isnan(row["value"]):
         return f"{name} on {cohort}. {row['note']}."
     folds = f"; over folds {row['fold_mean']:.3f} ± {row['fold_sd']:.3f}" if np.isfinite(row["fold_sd"]) else ""
-    return f"{name} {row['value']:.3f} (95% CI {row['low']:.3f} to {row['high']:.3f}){folds}; {cohort}."
+    return f"{name} {row['value']:.3f} (95% CI {row['low']:.3f} to {row['high']:.3f}){folds}; {cohort}." + (
+        f" {row['note']}." if row["note"] else ""
+    )

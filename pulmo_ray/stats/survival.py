@@ -12,12 +12,14 @@ from pulmo_ray.stats.resampling import Z
 RISK_GROUPS = ("low risk", "high risk")
 
 
-def _patients(found: Survival) -> pd.DataFrame:
-    """Folds' models have scales of their own, so a patient's mean risk is high if above the median of the fold."""
+def risk_groups(found: Survival) -> pd.DataFrame:
+    """Folds' models have scales of their own, so a patient's mean risk is high if above the fold's median."""
     rows = found.frame()
     rows["risk"] = rows.groupby("patient_id")["risk"].transform("mean")
     rows = rows.sort_values(["time", "event"]).drop_duplicates("patient_id", keep="last")
-    return rows.assign(high=rows["risk"] > rows.groupby("fold")["risk"].transform("median"))
+    risks = rows.groupby("fold")["risk"]
+    # By mid-rank, so that a score of few values is divided too.
+    return rows.assign(high=risks.rank() > (risks.transform("size") + 1) / 2)
 
 
 def _kaplan_meier(time: np.ndarray, event: np.ndarray) -> pd.DataFrame:
@@ -40,17 +42,16 @@ def _median(time: pd.Series, event: pd.Series) -> float:
     return float(curve["time"][curve["survival"] <= 0.5 + 1e-12].min())
 
 
-def kaplan_meier(found: Survival) -> pd.DataFrame:
+def kaplan_meier(patients: pd.DataFrame) -> pd.DataFrame:
     curves = {
         RISK_GROUPS[int(high)]: _kaplan_meier(rows["time"].to_numpy(), rows["event"].to_numpy())
-        for high, rows in _patients(found).groupby("high")
+        for high, rows in patients.groupby("high")
     }
     return pd.concat(curves, names=["risk_group"]).reset_index("risk_group").reset_index(drop=True)
 
 
-def follow_up(found: Survival) -> pd.DataFrame:
+def follow_up(rows: pd.DataFrame) -> pd.DataFrame:
     """One row. `median_follow_up` is by reverse Kaplan-Meier; `median_time` and its quartiles are plain."""
-    rows = _patients(found)
     quartiles = rows["time"].quantile([0.5, 0.25, 0.75])
     summary: dict[str, Any] = {"patients": len(rows), "events": rows["event"].sum()}
     summary["median_follow_up"] = _median(rows["time"], 1 - rows["event"])

@@ -87,6 +87,7 @@ def test_written_text_is_no_formula_and_reads_back(tmp_path_factory, names):
 def test_missing_markers_and_spellings():
     cells = pd.Series(["", "NA", "[Not Available]", "#N/A", "-", "none", "0"])
     assert list(is_missing(cells)) == [True] * 5 + [False] * 2
+    assert one_spelling(pd.Series(["-1.0", "-1", "ne\u0301g", "n\u00e9g", "ＮÉＧ"])).nunique() == 2
     assert not is_missing(pd.Series(["+", "-"])).any()
     assert list(one_spelling(pd.Series(["LUAD", "luad", "LUAD", "1.0", "01"]))) == ["LUAD"] * 3 + ["1", "01"]
 

@@ -195,3 +195,56 @@ def test_splits_of_other_tools(cohort, tmp_path):
     LABELS.assign(fold=np.arange(48) % 3).to_csv(tmp_path / "leaky.csv", index=False)
     with pytest.raises(InputError, match="leaks"):
         cohort(splits=tmp_path / "leaky.csv")
+
+
+def test_events_are_not_borrowed_from_another_endpoint_or_lost_with_a_date(cohort):
+    with pytest.raises(InputError, match="not clear that died"):
+        cohort(LABELS.rename(columns={"months": "pfs_months", "status": "died"}), time="pfs_months")
+    dead = LABELS["status"] == 1
+    table = LABELS.assign(
+        outcome=np.where(dead, "Dead", "Alive"), death=LABELS["months"].where(dead & (LABELS.index > 5))
+    )
+    found = cohort(table, time="death", last_contact="months")
+    assert (found.samples["event"] == 0).sum() == 8 and len(found.samples) == 22
+
+
+def test_patients_and_slides_with_the_same_numbers_are_not_confused(cohort, tmp_path):
+    table = pd.DataFrame({"slide_id": range(1, 41), "patient_id": range(40, 0, -1), "label": ["a", "b"] * 20}).astype(
+        str
+    )
+    pd.DataFrame({"patient_id": range(1, 41), "split": ["test"] * 10 + ["train"] * 30}).to_csv(
+        tmp_path / "split.csv", index=False
+    )
+    rows = splits_of(cohort(table, table["slide_id"], splits=tmp_path / "split.csv"))
+    assert set(rows.query("role == 'test'")["patient_id"].astype(int)) == set(range(1, 11))
+    table[1:].drop(columns="label").to_csv(tmp_path / "slides.csv", index=False)
+    found = cohort(table.drop(columns="slide_id"), table["slide_id"], slide_table=tmp_path / "slides.csv")
+    assert "40" not in set(found.samples["patient_id"])
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [
+        (
+            {"fold": np.arange(48) // 16, "split": ["train", "train", "test", "test"] * 12},
+            "unclear what a fold trains on",
+        ),
+        ({"fold": np.arange(48) // 16 - 1}, "in no fold"),
+        (
+            {"split": ["train"] * 32 + ["val"] * 8 + ["test"] * 8, "slide_id": [*LABELS["slide_id"][:40], *"abcdefgh"]},
+            "no test row",
+        ),
+    ],
+)
+def test_splits_that_could_be_misread_are_refused(cohort, tmp_path, columns, cause):
+    LABELS.assign(**columns).to_csv(tmp_path / "split.csv", index=False)
+    with pytest.raises(InputError, match=cause):
+        cohort(splits=tmp_path / "split.csv")
+
+
+def test_percentages_and_sample_barcodes(cohort):
+    table = LABELS.assign(slide_id=[f"TCGA-05-{n:04d}-01" for n in range(48)], tps=[f"{2 * n}%" for n in range(48)])
+    slides = table["slide_id"] + "Z-00-DX1"
+    assert list(cohort(table, slides, where="tps<50%").samples["sample_id"]) == list(slides[:25])
+    with pytest.raises(InputError, match="% sign"):
+        cohort(table, slides, where="tps<50")

@@ -157,3 +157,18 @@ def test_compare_pairs_rows_by_id_and_refuses_other_sets(pulmo, tmp_path):
     assert "differ in the label" in compare(other.assign(label=np.roll(other["label"], 1)), status=2)
     compare(other[10:], "--independent")
     assert short_names(["/r/abmil/predictions.csv", "/r/hila/predictions.csv"]) == ["abmil", "hila"]
+
+
+def test_a_slide_that_the_labels_omit_does_not_borrow_its_siblings_subgroup(evaluate, tmp_path):
+    FRAME[::2].assign(specimen="biopsy").to_csv(tmp_path / "labels.csv", index=False)
+    assert (
+        evaluate(FRAME, "--labels", tmp_path / "labels.csv", "--by", "specimen").at[("biopsy", "auc", "b"), "n"] == 60
+    )
+
+
+def test_subgroups_keep_the_cohorts_risk_groups_and_old_tables_go(evaluate, tmp_path):
+    evaluate(FRAME, "--ppv", 0.6, "--refit-youden")
+    time = np.arange(1, 41)
+    evaluate(survival(time, time > 0, -time).frame().assign(stage=np.where(time < 15, "III", "I")), "--by", "stage")
+    assert set(read_csv(tmp_path / "kaplan_meier.csv").query("group == 'III'")["risk_group"]) == {"high risk"}
+    assert {path.stem for path in tmp_path.glob("*.csv")} == {"p", "metrics", "survival", "kaplan_meier"}

@@ -83,3 +83,26 @@ def test_bare_tensors_have_null_coordinates_and_bad_files_fail_alone(pulmo, tmp_
     pt(theirs / "f.pt", torch.ones(3, 9))
     assert "imported_width is 9" in pulmo("import", theirs, "--encoder", "uni", "--out", store, status=2).err
     assert list(shards_of(store)) == ["c"] and shard.stat().st_mtime_ns == written
+
+
+def test_nothing_paid_for_is_mixed_or_overwritten(pulmo, tmp_path):
+    def bring(folder, status=0):
+        return pulmo("import", tmp_path / folder, "--encoder", "uni", "--out", tmp_path / "store", status=status).err
+
+    for folder, name, power, features in [("a", "1", 20, FEATURES), ("b", "2", 5, FEATURES), ("c", "1", 20, -FEATURES)]:
+        attributes = {"patch_size": 256, "target_magnification": power}
+        h5(tmp_path / folder / f"features_uni/{name}.h5", attributes, features=features, coords=CORNERS)
+    original = (tmp_path / "a/features_uni/1.h5").read_bytes()
+    bring("a")
+    assert "tile_um is 512.0" in bring("b", status=2) and "collides" in bring("c", status=2)
+    assert "another tool's file" in pulmo("export", tmp_path / "store", "--out", tmp_path / "a", status=1).err
+    assert (tmp_path / "a/features_uni/1.h5").read_bytes() == original
+    for _ in range(2):
+        pulmo("export", tmp_path / "store", "--out", tmp_path / "back")
+
+
+def test_one_slide_in_two_orders_has_one_fingerprint(pulmo, tmp_path):
+    for name, rows in [("a", RASTER), ("b", [3, 1, 0, 2])]:
+        h5(tmp_path / f"theirs/{name}.h5", feats=FEATURES[rows], coords=CORNERS[rows])
+    pulmo("import", tmp_path / "theirs", "--encoder", "uni", "--out", tmp_path / "store")
+    assert len({shard.info.fingerprint for shard in shards_of(tmp_path / "store").values()}) == 1

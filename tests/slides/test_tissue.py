@@ -31,6 +31,10 @@ def test_real_pen_is_not_tissue(data):
     assert tissue.mean() > 0.05
 
 
+def test_a_real_coverslip_edge_is_not_tissue(data):
+    assert masks_of(data / "overviews/tupac_127-rgb.png", mpp=16)[0][40:70, 320:].mean() < 0.02
+
+
 @pytest.mark.parametrize(
     "name", ["birl_Izd2-29-041-w35_HE.jpg", "tupac_127-rgb.png", "tupac_21-rgb.png", "tupac_498-rgb.png"]
 )

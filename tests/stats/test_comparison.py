@@ -69,3 +69,26 @@ def test_cohorts_are_resampled_apart_and_survival_is_compared():
     time, event = rng.exponential(np.exp(-risk)), rng.random(200) < 0.7
     table = overall([survival(time, event, r) for r in (1000 * risk, rng.normal(size=200))], ["c_index"])
     assert (table["difference"] > 0.15).all() and (table["p"] < 0.001).all()
+
+
+@pytest.mark.parametrize("positives", [1, 2, 3])
+def test_a_rare_class_gives_no_false_differences(positives):
+    rng, label, rejected = np.random.default_rng(positives), np.arange(60) < positives, []
+    for _ in range(100):
+        models = {name: classified(label, rng.random(60)) for name in "ab"}
+        rejected += list(compare(models, ["auc"], Resampler(100, 100))["p"] < 0.05)
+    assert np.mean(rejected) <= 0.08
+
+
+def test_four_disagreements_prove_nothing():
+    label = np.arange(100) % 2
+    table = overall([classified(label, label), classified(label, label ^ (np.arange(100) < 4))], ["accuracy"])
+    assert (table["p"] > 0.05).all()
+
+
+def test_means_over_different_classes_are_not_subtracted():
+    rng = np.random.default_rng(0)
+    table = overall(
+        [random_classified(rng, 90, label=np.arange(90) % kinds) for kinds in (3, 2)], ["sensitivity"], paired=False
+    )
+    assert table[["difference", "p"]].isna().all(axis=None) and "different classes" in table["note"].item()

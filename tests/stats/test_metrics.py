@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,10 +10,10 @@ from statsmodels.duration.survfunc import SurvfuncRight, survdiff
 from statsmodels.stats.proportion import proportion_confint
 
 from pulmo_ray.stats import operating
-from pulmo_ray.stats.metrics import RATES, ClassMetrics, Concordance, statistic_of
+from pulmo_ray.stats.metrics import RATES, ClassMetrics, Concordance, calls_of, statistic_of
 from pulmo_ray.stats.resampling import Resampler
 from pulmo_ray.stats.scores import score_table
-from pulmo_ray.stats.survival import follow_up, kaplan_meier
+from pulmo_ray.stats.survival import follow_up, kaplan_meier, risk_groups
 from tests.support import classified, random_classified, survival
 
 SEEDS = st.integers(0, 10**6)
@@ -130,7 +132,7 @@ def test_kaplan_meier_and_log_rank_equal_statsmodels():
         rng.random(200) < 0.6,
         risk > np.median(risk),
     )
-    found = survival(time, event, risk)
+    found = risk_groups(survival(time, event, risk))
     curve, expected = (
         kaplan_meier(found).query("risk_group == 'high risk' and events > 0"),
         SurvfuncRight(time[high], event[high]),
@@ -141,3 +143,12 @@ def test_kaplan_meier_and_log_rank_equal_statsmodels():
     row = follow_up(found).iloc[0]
     np.testing.assert_allclose([row["logrank_chi2"], row["logrank_p"]], survdiff(time, event, high))
     assert (row["events"], row["median_follow_up"]) == (event.sum(), SurvfuncRight(time, ~event).quantile(0.5))
+
+
+def test_a_risk_of_two_values_still_gives_two_groups():
+    assert risk_groups(survival(np.arange(10), np.ones(10), np.arange(10) < 7))["high"].sum() == 7
+
+
+def test_a_tie_is_called_alike_in_any_order_of_columns():
+    found = classified([0, 1], [0.5, 0.5])
+    assert calls_of(found)[:, 0].all() and calls_of(replace(found, classes=("b", "a")))[:, 1].all()

@@ -147,3 +147,32 @@ def test_schedules_are_balanced_blind_and_never_replaced(pulmo, tmp_path):
     assert orders.nunique() == 16 and all(sorted(order) == list(range(30)) for order in orders) and "truth" not in plan
     pulmo(*command)
     assert "another schedule" in pulmo(*command, "--seed", 1, status=2).err
+
+
+def test_kappas_interval_is_that_of_resampled_cases(study):
+    reads, results = study
+    counts, rng = (
+        aggregate_raters(
+            reads[reads["ai"] == 1].pivot(index="case", columns="reader", values="diagnosis").to_numpy(str)
+        )[0],
+        np.random.default_rng(0),
+    )
+    expected = np.percentile([fleiss_kappa(rng.choice(counts, len(counts))) for _ in range(2000)], [2.5, 97.5])
+    np.testing.assert_allclose(
+        results.loc[("fleiss_kappa", "assisted"), ["low", "high"]].to_numpy(float), expected, atol=0.01
+    )
+
+
+def test_readers_who_agree_by_chance_are_no_surer_than_independent_reads():
+    influence = np.concatenate([np.roll([1.0, -1, 0, 0, 0, 0], 2 * reader) for reader in range(3)])
+    assert two_way(influence, pd.Series(np.arange(18) // 6), pd.Series(np.arange(18) % 6))[0] == pytest.approx(6)
+
+
+def test_names_that_cannot_be_matched_or_ordered_are_refused(tmp_path):
+    reads = reader_study(np.random.default_rng(0), readers=2, cases=30)
+    for column, names, cause in [
+        ("ai_prediction", {"adeno": "LUAD"}, "never adeno"),
+        ("period", {1: "pre", 2: "post"}, "1 or 2"),
+    ]:
+        with pytest.raises(pulmo_ray.InputError, match=cause):
+            analysed(reads.assign(**{column: reads[column].replace(names)}), tmp_path)

@@ -10,7 +10,7 @@ from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.outcome import Outcome
 from pulmo_ray.base.tables import write_csv
-from pulmo_ray.cohort.findings import LabelCheck
+from pulmo_ray.cohort.findings import INKED, LabelCheck
 from pulmo_ray.config.slides import CheckConfig
 from pulmo_ray.pipelines.check.workers import Look, look_at
 from pulmo_ray.pipelines.runtime.progress import progress_bar
@@ -24,7 +24,7 @@ _COLUMNS = [
     *("slide_id", "status", "reader", "scanner", "width", "height", "mpp", "mpp_source", "tissue", "tissue_mm2"),
     *("ink", "tile_px", "tiles", "reason", "path", "fingerprint"),
 ]
-_SHEET_SLIDES, _PRINTED_FINDINGS, _INKED = 3000, 12, 0.05
+_SHEET_SLIDES, _PRINTED_FINDINGS = 3000, 12
 
 
 def run(config: CheckConfig) -> Outcome:
@@ -59,7 +59,7 @@ def run(config: CheckConfig) -> Outcome:
     sections = [
         Section("Findings", "" if found else "None.", findings if found else None),
         Section("Contact sheet", legend, pictures=sorted(sheet, key=lambda picture: picture.name)),
-        Section("Slides", table=table.drop(columns=["path", "fingerprint"])),
+        Section("Slides", table=table.drop(columns=["reason", "path", "fingerprint"])),
     ]
     page = write_page(config.out, "Slide check", [lead], [], sections)
     failures = [text for kind, text in found if kind in ("failed", "collision")]
@@ -96,8 +96,8 @@ def _findings(table: pd.DataFrame, sources: list[Source]) -> Iterator[tuple[str,
         yield "duplicate", f"Duplicate files, with the same content: {some(group['path'], 10)}."
     for row in table[table["reason"] != ""].itertuples():
         yield "damaged" if row.status == "ok" else row.status, f"{row.slide_id}: {row.reason}"
-    if len(inked := table[table["ink"] >= _INKED]):
-        yield "ink", f"{len(inked):,} slides have pen marks, which can reveal a label: {some(inked['slide_id'])}."
+    if len(inked := table[table["ink"] >= INKED]):
+        yield "ink", f"Pen marks, which can reveal a label: {some(inked['slide_id'])}."
     usable = table[table["status"] == "ok"]
     if len(small := usable[usable["tiles"] < usable["tiles"].median() / 20]):
-        yield "outlier", f"{len(small):,} slides have under a twentieth of the usual tiles: {some(small['slide_id'])}."
+        yield "outlier", f"Under a twentieth of the usual number of tiles: {some(small['slide_id'])}."

@@ -31,7 +31,7 @@ def plan_jobs(sources: list[Source], ledgers: dict[str, Ledger], precision: str)
             entry = ledger.entries.get(source.slide_id) or Entry(status="failed")
             attempt = attempt_of(source)
             if source.files:
-                ledger.refuse_namesake(source.slide_id, attempt, "Give it another slide_id in a manifest")
+                ledger.refuse_namesake(source.slide_id, attempt)
             if entry.shard and precision not in ("auto", entry.shard.precision) and entry.shard.precision != "fp32":
                 known[name] = None
             elif not ledger.has_settled(source.slide_id, attempt):

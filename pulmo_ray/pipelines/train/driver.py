@@ -1,5 +1,7 @@
 """The stages of a training run, in order."""
 
+import sys
+
 from pulmo_ray.base import storage
 from pulmo_ray.base.outcome import Outcome
 from pulmo_ray.config.train import TrainConfig
@@ -8,6 +10,8 @@ from pulmo_ray.pipelines.train.plan import plan_run
 
 def run(config: TrainConfig) -> Outcome:
     plan = plan_run(config)
+    if plan.notes and sys.stderr.isatty():  # Seen now, a wrong choice of rows costs no training time.
+        print(*plan.notes, sep="\n", file=sys.stderr)
     # Bad input is refused before torch is imported.
     from pulmo_ray.pipelines.train.folds import design_of, fit_folds
     from pulmo_ray.pipelines.train.results import write_results

@@ -53,6 +53,8 @@ def write_results(plan: Plan, design: Architecture, fits: list[Progress], config
     for name, table in tables.items():
         write_csv(storage.join(config.out, f"{name}.csv"), table)
 
+    storage.write(storage.join(config.out, "notes.txt"), "".join(f"{note}\n" for note in notes).encode())
+
     splits = plan.cohort.splits
     seen = plan.cohort.samples.loc[splits.loc[splits["role"] != "test", "sample"].unique()]
     fingerprints = sorted({plan.infos[slide].fingerprint for slides in seen["slides"] for slide in slides})

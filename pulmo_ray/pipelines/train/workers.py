@@ -132,5 +132,8 @@ def data_parallel(jobs: list[FoldJob], nodes: list[Node], workers: int) -> Itera
             try:
                 trainer.fit()
             except TrainingFailedError as error:
+                for failure in getattr(error, "worker_failures", {}).values():
+                    if isinstance(failure, PulmoError):
+                        raise failure from None
                 raise _crashed(job, error) from error
         yield

@@ -103,12 +103,8 @@ def _accuracy(reads: pd.DataFrame) -> Results:
 
 
 def _periods(reads: pd.DataFrame) -> Results:
-    if reads["period"].nunique() > 2:
-        yield "period_interaction", ALL, {"n": len(reads), "note": "Undefined: a crossover has two periods"}
-        return
-    # "first" sorts before "second", as 1 does before 2.
     yield "period_interaction", ALL, _scaled(effect(reads, "correct", ["experience"], by_period=True), np.exp)
-    first = reads[reads["period"] == reads["period"].min()]
+    first = reads[reads["period"] == 1]
     yield "first_period_odds_ratio", ALL, _scaled(effect(first, "correct", ["experience"]), np.exp)
 
 

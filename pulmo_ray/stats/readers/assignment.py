@@ -15,6 +15,8 @@ def read_readers(url: str, by: list[str]) -> pd.DataFrame:
     table = read_table(url, [*READER_COLUMNS, *by, "experience"])
     column = table.require(*READER_COLUMNS)
     strata = [table.require(name) for name in by] or list(filter(None, [table.find("experience")]))
+    if taken := set(strata) & {"sequence", "period", "condition", "position", "task", "case"}:
+        raise InputError(f"--by {min(taken)}: the schedule has a column of that name. Rename it in {url}.")
     readers = pd.DataFrame({"reader": names_in(table, column)} | {s: names_in(table, s) for s in strata if s != column})
     table.refuse(readers["reader"].duplicated(), column, "each reader may appear once")
     if len(readers) < 2:

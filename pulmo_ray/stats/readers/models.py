@@ -24,7 +24,7 @@ def two_way(influence: np.ndarray, reader: pd.Series, case: pd.Series, fitted: i
     readers, such as the mean and each experience level.
     """
     cells = pd.Series(influence).groupby([reader.to_numpy(), case.to_numpy()]).sum()
-    by_reader = cells.groupby(level=0).sum()
+    by_reader, independent = cells.groupby(level=0).sum(), (cells**2).sum()
     cells -= cells.groupby(level=0).transform("mean")
     by_case = cells.groupby(level=1).sum()
     readers, cases = len(by_reader), len(by_case)
@@ -32,11 +32,11 @@ def two_way(influence: np.ndarray, reader: pd.Series, case: pd.Series, fitted: i
         return np.nan, np.nan
     between = (by_reader**2).sum() * readers / (readers - fitted)
     shared = max((by_case**2).sum() - (cells**2).sum(), 0) * cases / (cases - 1) * readers / (readers - 1)
-    if between + shared < 1e-20:
+    # A few readers may agree by chance, which must not make their reads surer than independent ones.
+    between = max(between, independent - shared)
+    if (total := between + shared) < 1e-20:
         return np.nan, np.nan
-    return between + shared, min(
-        (readers - fitted) * ((between + shared) / max(between, 1e-30)) ** 2, max(cases - 1, readers - fitted)
-    )
+    return total, min((readers - fitted) * (total / max(between, 1e-30)) ** 2, max(cases - 1, readers - fitted))
 
 
 def share(flags: pd.Series, reads: pd.DataFrame) -> Row:
@@ -75,7 +75,7 @@ def effect(
     """
     reads = reads[reads[outcome].notna()]
     is_binary, assisted = outcome == "correct", reads["assisted"].to_numpy(float)
-    late = (reads["period"] != reads["period"].min()).to_numpy(float) if by_period else np.zeros(len(reads))
+    late = (reads["period"] == 2).to_numpy(float) if by_period else np.zeros(len(reads))
     arms = reads[outcome].groupby([assisted, late]).mean()
     if len(arms) < (4 if by_period else 2):
         return {"n": len(reads), "note": "Undefined: it needs reads of both conditions" + " in each period" * by_period}
@@ -84,7 +84,8 @@ def effect(
     for name in adjust if is_binary else ():  # A level with no error says nothing, and has an infinite coefficient.
         if name in reads and reads.groupby(name)[outcome].nunique().min() == 1:
             informative = reads[reads.groupby(name)[outcome].transform("nunique") > 1]
-            return effect(informative, outcome, adjust, by_pair, by_period)
+            note = f"Leaves out the reads of any {name} in which they are all right, or all wrong"
+            return {"note": note} | effect(informative, outcome, adjust, by_pair, by_period)
 
     columns = [np.ones(len(reads)), *([assisted * late, assisted, late] if by_period else [assisted])]
     for name in (name for name in adjust if name in reads):
@@ -95,7 +96,7 @@ def effect(
     family = families.Binomial() if is_binary else families.Gaussian()
     groups = reads.groupby(["reader", "case"] if by_pair else "reader").ngroup().to_numpy()
     coefficients, errors = gee(values, design, groups, family)
-    estimate, error = coefficients[1], errors[1] if groups.max() and errors[1] > 1e-10 else np.nan
+    estimate, error = coefficients[1], errors[1] if errors[1] > 1e-10 else np.nan
     if np.isnan(estimate):
         return {"n": len(reads), "note": "Undefined: the model does not converge"}
 
@@ -107,6 +108,8 @@ def effect(
     is_between = by_period or reads.groupby("reader")["assisted"].nunique().max() == 1
     levels = reads["experience"].nunique() if "experience" in adjust and "experience" in reads else 1
     spread, freedom = two_way(influence, reads["reader"], reads["case"], 1 + levels if is_between else 1)
+    if np.isnan(spread) and not by_pair:  # Too few readers to cluster on.
+        error = np.nan
     row: Row = {"estimate": estimate, "n": len(reads)}
     for prefix, width, df in [("", error, np.inf), ("two_way_", np.sqrt(spread), freedom)]:
         half = special.stdtrit(df, 0.975) * width

@@ -1,5 +1,7 @@
 """The table of reads, checked and in one spelling."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
@@ -14,6 +16,7 @@ _SPELLINGS = {
     **dict.fromkeys(["unassisted", "unaided", "withoutai", "noai"], False),
     **dict.fromkeys(["assisted", "aided", "withai", "ai", "aiassisted"], True),
 }
+_PERIODS = {"1": 1, "2": 2, "first": 1, "second": 2}
 _TEXTS, _NUMBERS = ("task", "period", "experience"), ("ai_probability", "seconds", "confidence")
 
 
@@ -53,6 +56,12 @@ def read_reads(url: str) -> tuple[pd.DataFrame, list[str]]:
     for name, column in present.items():
         if name in _NUMBERS:
             reads[name] = table.numbers(column, optional=True)
+        elif name == "period":
+            periods = table.cells[column].map(
+                lambda cell: _PERIODS.get(re.sub("^(period|p)", "", key_of(fold_spelling(cell))))
+            )
+            table.refuse(periods.isna(), column, "write 1 or 2")
+            reads[name] = periods.astype(int)
         elif name == "ai_prediction":
             reads[name] = table.cells[column].map(fold_spelling).mask(is_missing(table.cells[column]))
         else:
@@ -79,9 +88,14 @@ def read_reads(url: str) -> tuple[pd.DataFrame, list[str]]:
             first = reads.groupby(owner)[name].transform("first")
             table.refuse(reads[name].notna() & (reads[name] != first), sources[name], f"it differs within one {owner}")
             reads[name] = first
-    if strange := sorted(set(reads["diagnosis"]) - set(reads["truth"])):
-        if not reads["correct"].any():
-            raise InputError(f"{url}: no diagnosis ({some(strange)}) is ever the truth. Use the same names in both.")
-        notes.append(f"Counted as wrong, being no case's truth: {some(strange)}.")
+    for name in (name for name in ("diagnosis", "ai_prediction") if name in reads):
+        said, true = set(reads[name].dropna()), set(reads["truth"])
+        if said - true and true - said:
+            raise InputError(
+                f"{url}: {name} has {some(sorted(said - true))} and never {some(sorted(true - said))}, which truth "
+                "has. Use the same names in both."
+            )
+        if said - true:
+            notes.append(f"Counted as wrong in {name}, being no case's truth: {some(sorted(said - true))}.")
     order = np.lexsort((reads["assisted"], reads["case"], reads["reader"].to_numpy(object)))
     return reads.iloc[order].reset_index(drop=True), notes
