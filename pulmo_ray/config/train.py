@@ -19,7 +19,7 @@ from pulmo_ray.config.options import (
 
 class FitOptions(SeedOptions):
     epochs: int = Field(25, ge=1, le=10_000, description="Most passes over the training bags.")
-    patience: int = Field(10, ge=1, description="Stop after this many epochs without a better validation result.")
+    patience: int = Field(5, ge=1, description="Stop when this many epochs gain under 0.02 in validation loss.")
     select: Literal["loss", "score"] = Field(
         "loss", description="Keep the epoch with the best validation loss or, as the papers do, AUC or C-index."
     )

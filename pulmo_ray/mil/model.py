@@ -21,6 +21,7 @@ from pulmo_ray.mil.objectives import read_out
 from pulmo_ray.mil.registry import build_aggregator
 
 FORMAT = 1
+_KEPT_OFFSET = 3
 
 
 class Architecture(Record):
@@ -47,15 +48,20 @@ class Model(nn.Module):
         self.register_buffer("shift", torch.zeros(design.outputs))
 
     def standardise(self, bags: Iterable[Bag]) -> None:
-        """Each bag counts once. The typical variance is added to each, so that a quiet feature is not blown up."""
+        """Each bag counts once. The typical variance is added to each, so that a quiet feature is not blown up.
+
+        Only large offsets are removed. On centred features a model learns the bags' means by heart before its
+        attention finds the tiles that matter.
+        """
         moments = []
         for bag in bags:
             tiles = bag.embeddings[:: len(bag.embeddings) // 256 + 1].astype(np.float64)
             moments.append([tiles.mean(axis=0), (tiles**2).mean(axis=0)])
         mean, square = np.mean(moments, axis=0)
         variance = np.maximum(square - mean**2, 0)
-        self.centre.copy_(torch.from_numpy(mean))
-        self.gain.copy_(torch.from_numpy((variance + variance.mean() + 1e-12) ** -0.5))
+        spread = np.sqrt(variance + variance.mean() + 1e-12)
+        self.centre.copy_(torch.from_numpy(mean - mean.clip(-_KEPT_OFFSET * spread, _KEPT_OFFSET * spread)))
+        self.gain.copy_(torch.from_numpy(1 / spread))
 
     def forward(self, bag: Bag, lesson: Lesson | None = None) -> Output:
         device = self.centre.device
