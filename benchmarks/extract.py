@@ -65,11 +65,8 @@ def main() -> None:
         print_row(args.encoder, "Tiles", "Seconds", "Tiles/s", "pulmo is faster by", "With --precision fp32")
         tiles, seconds, steady = pulmo(slides, args.encoder, default)
         print_row("pulmo", tiles, seconds, tiles / seconds, "", "")
-        if set(pd.read_csv(default / "slides.csv")["precision"]) == {"fp32"}:  # A processor without bf16.
-            exact, exact_seconds = default, seconds
-        else:
-            _, exact_seconds, _ = pulmo(slides, args.encoder, exact, "--precision", "fp32")
-            print_row("pulmo --precision fp32", tiles, exact_seconds, tiles / exact_seconds, "", "")
+        _, exact_seconds, _ = pulmo(slides, args.encoder, exact, "--precision", "fp32")
+        print_row("pulmo --precision fp32", tiles, exact_seconds, tiles / exact_seconds, "", "")
         peers = {
             "Plain loop, allocator tuned": (
                 [sys.executable, PEERS / "plain_extract.py", slides, args.encoder, plain, default],

@@ -118,7 +118,8 @@ def _is_plain_vit(model: Any) -> bool:
 
 def can_fuse(backbone: nn.Module) -> bool:
     has_onednn = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
-    return has_onednn and (_is_plain_resnet(backbone) or _is_plain_vit(backbone))
+    # Without AVX-512, oneDNN's linear layers and GELU are slower than torch's own.
+    return has_onednn and (_is_plain_resnet(backbone) or (_is_plain_vit(backbone) and torch.cpu._is_avx512_supported()))
 
 
 def fuse(backbone: Any, dtype: torch.dtype) -> nn.Module:

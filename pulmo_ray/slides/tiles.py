@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.nn.functional import interpolate
 
 from pulmo_ray.base.records import Transform
@@ -25,7 +26,12 @@ class TileBatch:
 
 
 def read_tiles(
-    slide: Slide, grid: TileGrid, transforms: Sequence[Transform], batch: int, part: tuple[int, int] = (0, 1)
+    slide: Slide,
+    grid: TileGrid,
+    transforms: Sequence[Transform],
+    batch: int,
+    part: tuple[int, int] = (0, 1),
+    exact: bool = False,
 ) -> Iterator[TileBatch]:
     """Every tile of one part (index, count) of the grid, decoded once, as good or as damaged."""
     tiles = _decode_part(slide, grid, *part)
@@ -40,7 +46,7 @@ def read_tiles(
                 damaged.append(row)
                 continue
             for shape, view in views.items():
-                view[len(rows)] = _resize(pixels, *shape)
+                view[len(rows)] = _resize(pixels, *shape, exact)
             rows.append(row)
             if len(rows) == batch:
                 break
@@ -50,12 +56,15 @@ def read_tiles(
         yield TileBatch(np.array(rows, int), [filled[shape] for shape in shapes], np.array(damaged, int))
 
 
-def _resize(pixels: np.ndarray, size: int, resize: int, interpolation: str) -> np.ndarray:
-    """Pillow's resize to within a grey level, several times faster, and torchvision's centre crop."""
-    image = torch.from_numpy(pixels[None].copy()).permute(0, 3, 1, 2)
-    resized = interpolate(image, (resize, resize), mode=interpolation, antialias=True)[0].permute(1, 2, 0)
+def _resize(pixels: np.ndarray, size: int, resize: int, interpolation: str, exact: bool) -> np.ndarray:
+    """Pillow's resize or else, several times faster and within a grey level of it, torch's; then the centre crop."""
+    if exact:
+        resized = np.asarray(Image.fromarray(pixels).resize((resize, resize), Image.Resampling[interpolation.upper()]))
+    else:
+        image = torch.from_numpy(pixels[None].copy()).permute(0, 3, 1, 2)
+        resized = interpolate(image, (resize, resize), mode=interpolation, antialias=True)[0].permute(1, 2, 0).numpy()
     margin = round((resize - size) / 2)
-    return resized.numpy()[margin : margin + size, margin : margin + size]
+    return resized[margin : margin + size, margin : margin + size]
 
 
 def _decode_part(slide: Slide, grid: TileGrid, index: int, count: int) -> Iterator[tuple[int, np.ndarray | None]]:

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from pulmo_ray.base.errors import InputError, SlideError
-from pulmo_ray.encoders import embedder
+from pulmo_ray.encoders import cpu, embedder
 from pulmo_ray.encoders.catalogue import CATALOGUE, EncoderSpec
 from pulmo_ray.encoders.embedder import Embedder
 from pulmo_ray.encoders.network import Network, build_backbone, load_network
@@ -141,6 +141,17 @@ def test_the_tuned_path_equals_timm_however_tiles_are_batched(architecture):
     run = make_runner(Network(spec, backbone).eval(), "cpu", "fp32", False)
     assert cosines(run(TILES), backbone(normalised(spec))).min() > 0.999999
     np.testing.assert_array_equal(run(TILES)[2:], run(TILES[2:]))
+
+
+@pytest.mark.parametrize("name", ["uni", "virchow2"])
+@torch.no_grad()
+def test_a_fused_vit_equals_timm_on_any_processor(name):
+    spec = narrow(name)
+    backbone = shaken(spec)
+    expected = backbone.forward_features(normalised(spec))
+    torch.testing.assert_close(
+        cpu.fuse(backbone, torch.float32).forward_features(normalised(spec)), expected, atol=1e-4, rtol=0
+    )
 
 
 def faulty_precision(monkeypatch, spoil):

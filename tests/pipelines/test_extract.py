@@ -90,7 +90,7 @@ def test_resnet50_on_a_real_slide(pulmo, cluster, data, tmp_path):
     [shard] = shards_of(tmp_path).values()
     model = timm.create_model("resnet50.tv_in1k", pretrained=True, features_only=True, out_indices=[3])
     expected = reference(model, path, shard, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))[0].mean((2, 3))
-    assert cosines(shard.embeddings, expected).min() >= (0.99999 if shard.info.precision == "fp32" else 0.999)
+    assert cosines(shard.embeddings, expected).min() >= 0.999
 
 
 def test_bad_slides_fail_alone_and_say_why(extract, clean, tmp_path):

@@ -59,6 +59,14 @@ def test_real_aperio_slides(data, name, options, limit):
         assert np.abs(tile - by_openslide(data / "slides" / name, corner, side, 224)).mean() < limit
 
 
+def test_the_exact_resize_is_pillows(tmp_path):
+    with open_one(path := make_slide(tmp_path / "a.svs")) as opened:
+        grid = opened.grid(256, 0)
+        [batch] = read_tiles(opened.slide, grid, [Transform()], 64, exact=True)
+    for row, tile in zip(batch.rows, batch.views[0], strict=True):
+        np.testing.assert_array_equal(tile, by_openslide(path, (int(grid.x[row]), int(grid.y[row])), 256, 224))
+
+
 def test_real_ome_tiff(data):
     path = data / "slides" / "OS-1-detail.ome.tif"
     tiles, _, side, _ = tiles_of(path, Transform())

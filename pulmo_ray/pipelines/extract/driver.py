@@ -88,7 +88,13 @@ def _extract(
         recipes = {name: ledger.recipe for name, ledger in ledgers.items()}
         for message in stream(
             lambda: divide(collector.unfinished(), readers),
-            partial(read_job, recipes=recipes, batch=_MESSAGE_TILES[device], cache_gb=config.cache_gb),
+            partial(
+                read_job,
+                recipes=recipes,
+                batch=_MESSAGE_TILES[device],
+                cache_gb=config.cache_gb,
+                exact=config.precision == "fp32",
+            ),
             layout,
             partial(EncodeTiles, needed, shipments, device, layout.threads, config.precision, compile),
             queue_bytes=message_bytes * 8 * (actors + readers) if layout.encoders else None,

@@ -31,7 +31,9 @@ class Message:
     encoded: dict[str, tuple[np.ndarray, str]] = field(default_factory=dict)
 
 
-def read_job(job: Job, recipes: dict[str, Recipe], batch: int, cache_gb: float) -> Iterator[Message]:
+def read_job(
+    job: Job, recipes: dict[str, Recipe], batch: int, cache_gb: float, exact: bool = False
+) -> Iterator[Message]:
     from pulmo_ray.base.devices import prepare_process
     from pulmo_ray.slides.opened import opened
 
@@ -44,13 +46,15 @@ def read_job(job: Job, recipes: dict[str, Recipe], batch: int, cache_gb: float) 
         with opened(job.source, tissue, cache_gb) as slide:
             reader = slide.slide.reader
             mpp = slide.scale[0]
-            yield from _read_slide(slide, job, wanted, batch)
+            yield from _read_slide(slide, job, wanted, batch, exact)
     except SlideError as error:
         verdict = Entry(status="failed", reason=str(error), reader=reader, mpp=mpp)
         yield Message(job.source.slide_id, dict.fromkeys(wanted, verdict))
 
 
-def _read_slide(opened: "OpenedSlide", job: Job, recipes: dict[str, Recipe], batch: int) -> Iterator[Message]:
+def _read_slide(
+    opened: "OpenedSlide", job: Job, recipes: dict[str, Recipe], batch: int, exact: bool
+) -> Iterator[Message]:
     from pulmo_ray.slides.grid import tile_geometry
     from pulmo_ray.slides.tiles import read_tiles
 
@@ -91,7 +95,7 @@ def _read_slide(opened: "OpenedSlide", job: Job, recipes: dict[str, Recipe], bat
             )
             for name, recipe in group.items()
         }
-        for tiles in read_tiles(slide, grid, [recipe.transform for recipe in group.values()], batch, job.part):
+        for tiles in read_tiles(slide, grid, [recipe.transform for recipe in group.values()], batch, job.part, exact):
             corners = np.column_stack([grid.x[tiles.rows], grid.y[tiles.rows]])
             place = (tiles.rows, corners, grid.tissue[tiles.rows], tiles.damaged)
             pieces = {name: Piece(info, *place) for name, info in infos.items()}
