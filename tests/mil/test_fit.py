@@ -17,7 +17,7 @@ from tests.support import classified, survival
 
 TRAIN, VAL, TEST = np.arange(16), np.arange(16, 24), np.arange(24, 48)
 LABEL = np.arange(48) % 2
-TILES = np.random.default_rng(0).normal(size=(48, 6, 8)).astype(np.float16)
+TILES = np.random.default_rng(0).normal(size=(48, 6, 64)).astype(np.float16)
 TILES[:, :4] += 3 * LABEL[:, None, None]
 CLASSES = classified(LABEL, np.zeros(48))
 FOLLOW_UP = survival(np.where(LABEL, 1, 30) + np.arange(48) % 7, np.arange(48) % 5 > 0, np.zeros(48))
@@ -25,7 +25,7 @@ FOLLOW_UP = survival(np.where(LABEL, 1, 30) + np.arange(48) % 7, np.arange(48) %
 
 def make(name, truth=CLASSES, tiles=TILES, train=TRAIN, settings=None, **options):
     kind = {"task": "survival", "outputs": 4} if truth is FOLLOW_UP else {"task": "classification", "outputs": 2}
-    design = Architecture(aggregator=name, settings=settings or {}, width=8, **kind)
+    design = Architecture(aggregator=name, settings=settings or {}, width=64, **kind)
     return Fit(FoldTask(0, design, FitOptions(precision="fp32", **options), truth, train, VAL), lambda n: Bag(tiles[n]))
 
 

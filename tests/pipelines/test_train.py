@@ -83,10 +83,11 @@ def test_running_again_fits_only_what_is_missing_or_changed(train, run, bucket, 
 
 
 def test_survival_joins_a_patients_slides(train, tmp_path):
-    assert "C-index" in train("--time", "months", "--folds", 3, "--epochs", 25).out
+    store, labels = toy_cohort(tmp_path, patients=90, slides=2)
+    assert "C-index" in train("--time", "months", "--folds", 3, "--epochs", 15, store=store, labels=labels).out
     predictions = read_csv(tmp_path / "out/predictions.csv")
-    assert list(predictions["sample_id"]) == list(predictions["patient_id"]) and len(predictions) == 30
-    assert read_csv(tmp_path / "out/metrics.csv")["value"].item() > 0.65
+    assert list(predictions["sample_id"]) == list(predictions["patient_id"]) and len(predictions) == 90
+    assert read_csv(tmp_path / "out/metrics.csv")["value"].item() > 0.65, "the groups alone give about 0.75"
 
 
 def test_two_workers_equal_one_with_two_bags_even_if_one_is_killed(train, tmp_path, monkeypatch):
