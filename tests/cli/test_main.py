@@ -1,4 +1,5 @@
 import inspect
+import os
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pulmo_ray.config.options import flag
 from pulmo_ray.config.verbs import VERBS
 from pulmo_ray.encoders.catalogue import CATALOGUE
 from pulmo_ray.mil.registry import AGGREGATORS
+from pulmo_ray.pipelines.runtime.session import private_environment
 from tests.support import make_slide, random_classified, toy_cohort
 
 ROOT = Path(__file__).parents[2]
@@ -26,8 +28,8 @@ finally:
 """
 
 
-def alone(*arguments, cwd):
-    done = subprocess.run([sys.executable, "-c", PROBE, *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
+def alone(*arguments, **how):
+    done = subprocess.run([sys.executable, "-c", PROBE, *map(str, arguments)], **how, capture_output=True, text=True)
     return done, done.stdout.rpartition("imported:")[2].split()
 
 
@@ -67,6 +69,13 @@ def test_on_its_own_ray_the_command_is_quiet_and_leaves_only_its_output(tmp_path
     assert done.returncode == 0 and "12 tiles" in done.stdout
     assert all(line.startswith("extract:") for line in done.stderr.splitlines())
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.svs", "store"]
+
+
+def test_the_command_joins_a_cluster_that_is_on_loopback(cluster, tmp_path, tiny):
+    make_slide(tmp_path / "a.svs")
+    env = os.environ | private_environment() | {"RAY_ADDRESS": sys.modules["ray"].get_runtime_context().gcs_address}
+    done, _ = alone("extract", "a.svs", "--encoder", tiny, "--out", "store", cwd=tmp_path, env=env, timeout=120)
+    assert done.returncode == 0 and "12 tiles" in done.stdout, done.stderr
 
 
 def test_ray_listens_on_loopback_only(cluster):

@@ -20,6 +20,8 @@ _QUIET = {
     "RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal"),
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
+# Despite its name, 0 keeps Linux on loopback too.
+_REACHABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _private = False
 
 
@@ -50,7 +52,7 @@ def private_environment() -> dict[str, str]:
         "HOME": str(home),
         "PULMO_USER_HOME": str(Path.home()),
         "PULMO_CACHE": str(cache_home()),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this keeps Linux on loopback too.
+        _REACHABLE: "0",
         "RAY_AUTH_MODE": "token",
         # By default a reader that waits a second for the encoders is ended, and the next imports torch again.
         "RAY_idle_worker_killing_time_threshold_ms": "600000",
@@ -93,7 +95,7 @@ def ray_session(address: str | None = None, **private_options: Any) -> Iterator[
         from ray._private import ray_constants
 
         # Ray reads the loopback variable when it is first imported, which the user may have done already.
-        ray_constants.ENABLE_RAY_CLUSTER = not private
+        ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(_REACHABLE, sys.platform == "linux")
         quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
         try:
             if private:
