@@ -24,10 +24,10 @@ def barcodes(ids: pd.Series) -> pd.Series:
     return ids.str.extract(_BARCODE, expand=False).str.upper()
 
 
-def patient_ids(table: Table, patient_col: str | None, samples: pd.Series | None) -> pd.Series:
+def patient_ids(table: Table, patient_col: str | None, samples: pd.Series) -> pd.Series:
     """A TCGA barcode in the sample's id or the patient's overrules the table, where it is often the slide's."""
     column = find_column(table, patient_col, PATIENT_COLUMNS)
-    known = barcodes(samples if samples is not None else pd.Series("", index=table.cells.index))
+    known = barcodes(samples)
     if column is None:
         if known.isna().any():
             raise InputError(

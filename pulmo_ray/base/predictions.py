@@ -88,6 +88,13 @@ def class_index(classes: tuple[str, ...], name: str, where: str) -> int:
     return keys.index(fold_spelling(name))
 
 
+def positive_class(classes: tuple[str, ...], named: str | None) -> str | None:
+    """The class given with --positive, or else the last of two."""
+    if named:
+        return classes[class_index(classes, named, "--positive")]
+    return classes[-1] if len(classes) == 2 else None
+
+
 def read_predictions(url: str, patient_col: str | None = None) -> tuple[Classified | Survival, Table, list[str]]:
     """The predictions, the table's rows in the same order, and notes on what was left out or is doubtful."""
     table = read_table(url, [*SLIDE_COLUMNS, *PATIENT_COLUMNS, *_LABEL_COLUMNS, "fold", "time", "event", "risk"])

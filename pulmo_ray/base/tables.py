@@ -96,6 +96,10 @@ class Table:
         self.refuse(self.cells[column] == "", column, "every row needs a value")
         return self.cells[column]
 
+    def categories(self, column: str) -> pd.Series:
+        """A column with one spelling of each value, and NaN where it is missing."""
+        return one_spelling(self.cells[column]).mask(is_missing(self.cells[column]))
+
     def numbers(self, column: str, *, optional: bool = False) -> np.ndarray:
         """A column of finite numbers, with decimal points or commas; NaN where an `optional` one is missing."""
         cells = self.cells[column]

@@ -110,9 +110,10 @@ def _meets(table: Table, name: str, relation: str, value: str) -> np.ndarray:
 def _classes(table: Table, options: LabelOptions, notes: list[str]) -> pd.DataFrame:
     if not options.target:
         return pd.DataFrame(index=table.cells.index)
-    cells = table.cells[table.require(options.target)]
+    column = table.require(options.target)
     if not options.classes:
-        return one_spelling(cells).mask(is_missing(cells)).to_frame("label")
+        return table.categories(column).to_frame("label")
+    cells = table.cells[column]
     labels = pd.Series(None, cells.index, object)
     for text in options.classes:
         is_label = "=" not in text or fold_spelling(text) in set(cells.map(fold_spelling))
@@ -195,6 +196,6 @@ def site_of(table: Table, patients: pd.Series, name: str | None = None) -> pd.Se
     is_site = name is None or key_of(name) == "site"
     column = table.find("site", "centre", "center", "hospital", "institution") if is_site else table.require(name or "")
     if column:
-        return one_spelling(table.cells[column]).mask(is_missing(table.cells[column]))
+        return table.categories(column)
     codes = barcodes(patients)
     return codes.str[:7] if codes.notna().all() else None

@@ -6,7 +6,7 @@ import pandas as pd
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, find_column
 from pulmo_ray.base.predictions import Predictions
-from pulmo_ray.base.tables import Table, fold_spelling, is_missing, one_spelling
+from pulmo_ray.base.tables import Table, fold_spelling
 from pulmo_ray.cohort.labels import read_clinical
 from pulmo_ray.cohort.samples import IdIndex
 from pulmo_ray.config.stats import EvaluateConfig
@@ -23,8 +23,7 @@ def subgroups(found: Predictions, own: Table, config: EvaluateConfig) -> tuple[d
     groups: dict[str, np.ndarray] = {}
     notes = []
     for column in dict.fromkeys(map(table.require, config.by)):
-        cells = table.cells[column]
-        values = links.map(one_spelling(cells).mask(is_missing(cells))).dropna()
+        values = links.map(table.categories(column)).dropna()
         by_sample = values.groupby(level=0)
         if (several := by_sample.nunique() > 1).any():
             names = some(found.sample[several.index[several]], 3)

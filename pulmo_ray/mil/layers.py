@@ -7,7 +7,7 @@ HIDDEN = 512
 
 
 class Dropout(nn.Module):
-    """On a CPU, drawing a random byte for each value is ten times faster than torch's way. Rates are in 256ths."""
+    """On a CPU, one random draw gives a byte to each of eight values. Rates are in 256ths."""
 
     def __init__(self, rate: float = 0.25) -> None:
         super().__init__()

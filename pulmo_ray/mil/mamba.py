@@ -23,8 +23,7 @@ class Mamba(nn.Module):
         inner, self.rank = 2 * width, math.ceil(width / 16)
         self.bidirectional, self.stride = bidirectional, stride
         self.in_proj, self.out_proj = nn.Linear(width, 2 * inner, bias=False), nn.Linear(inner, width, bias=False)
-        self.branches = ["", "_b"] if bidirectional or stride > 1 else [""]
-        for branch in self.branches:
+        for branch in ["", "_b"] if bidirectional or stride > 1 else [""]:
             step = nn.Linear(self.rank, inner)
             start = torch.empty(inner).uniform_(math.log(0.001), math.log(0.1)).exp()
             step.bias = nn.Parameter(start.expm1().log())  # The inverse of softplus.

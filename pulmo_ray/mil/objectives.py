@@ -17,9 +17,9 @@ class Classes:
     """Cross-entropy. A weight N / (C N_c) multiplies the loss itself: in a mean over one bag it would cancel."""
 
     def __init__(self, truth: Classified, train: np.ndarray, weighted: bool) -> None:
-        self.outputs, self._labels = len(truth.classes), truth.label
-        counts = np.bincount(truth.label[train], minlength=self.outputs)
-        self._weights = len(train) / (self.outputs * counts) if weighted else np.ones(self.outputs)
+        classes, self._labels = len(truth.classes), truth.label
+        counts = np.bincount(truth.label[train], minlength=classes)
+        self._weights = len(train) / (classes * counts) if weighted else np.ones(classes)
         # Weights raise each logit by their logarithm, which must come off before it is a probability.
         self.shift = np.log(self._weights)
 
@@ -31,7 +31,6 @@ class Classes:
 class Hazards:
     """The discrete-time likelihood, in bins cut at the quartiles of the times of events."""
 
-    outputs = BINS
     shift = np.zeros(BINS)
 
     def __init__(self, truth: Survival, train: np.ndarray) -> None:

@@ -26,7 +26,7 @@ def _as_float(_: Any, bits: Any) -> Any:
 
 @njit(inline="always", fastmath=True)
 def _exp(x: Any) -> Any:
-    """For x <= 0, to 3e-7; libm's does not vectorise. The floor keeps states clear of slow subnormal numbers."""
+    """For x <= 0; libm's does not vectorise. The floor keeps states clear of slow subnormal numbers."""
     x = max(x, _F(-30))
     power = np.floor(x * _F(1.442695041) + _F(0.5))
     r = x - power * _F(0.6931471806)

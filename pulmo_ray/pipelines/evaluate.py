@@ -7,7 +7,7 @@ import pandas as pd
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.outcome import Outcome
-from pulmo_ray.base.predictions import Classified, Predictions, Survival, class_index, read_predictions
+from pulmo_ray.base.predictions import Classified, Predictions, Survival, class_index, positive_class, read_predictions
 from pulmo_ray.base.tables import write_csv
 from pulmo_ray.cohort.subgroups import subgroups
 from pulmo_ray.config.options import flag
@@ -65,9 +65,7 @@ def _positive(found: Predictions, config: EvaluateConfig) -> str | None:
             if getattr(config, name):
                 raise InputError(f"{flag(name)} is for classes, and {config.predictions} is of survival.")
         return None
-    if config.positive:
-        return found.classes[class_index(found.classes, config.positive, "--positive")]
-    return found.classes[-1] if len(found.classes) == 2 else None
+    return positive_class(found.classes, config.positive)
 
 
 def _given_thresholds(found: Predictions, config: EvaluateConfig, positive: str | None) -> dict[int, float]:
@@ -109,10 +107,10 @@ def _class_tables(
     resampler: Resampler,
     config: EvaluateConfig,
 ) -> Tables:
-    found = groups[ALL]
+    found, calls = groups[ALL], {name: calls_of(group, given) for name, group in groups.items()}
     tables = {
-        "confusion": stack_groups({name: curves.confusion(g, calls_of(g, given)) for name, g in groups.items()}),
-        "errors": stack_groups({name: curves.errors(g, calls_of(g, given)) for name, g in groups.items()}),
+        "confusion": stack_groups({name: curves.confusion(g, calls[name]) for name, g in groups.items()}),
+        "errors": stack_groups({name: curves.errors(g, calls[name]) for name, g in groups.items()}),
         "roc": curves.roc_curves(found),
         "calibration": curves.calibration(found),
         "decision_curve": curves.decision_curves(found),

@@ -121,7 +121,7 @@ def _survival_sections(tables: dict[str, pd.DataFrame]) -> Iterator[Section]:
     caption = "Kaplan-Meier curves with 95% bands; ticks are censored." + f" Log-rank p = {p_text(p)}." * bool(p == p)
     picture = Picture("kaplan_meier", caption, figures.kaplan_meier(_whole(tables["kaplan_meier"])))
     text = "High risk is above the median of the patient's fold. Median follow-up is by reverse Kaplan-Meier."
-    table = summary.assign(logrank_p=summary["logrank_p"].map(p_text)).rename(columns=lambda n: n.replace("_", " "))
+    table = summary.assign(logrank_p=summary["logrank_p"].map(p_text))
     yield Section("Risk groups", text, table, [picture])
 
 

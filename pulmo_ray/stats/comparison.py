@@ -50,7 +50,7 @@ def compare(
         if against_first and a != next(iter(models)):
             break
         rows = pd.DataFrame(statistics[a].keys, columns=["metric", "class"])
-        rows = rows.assign(a=a, b=b, value_a=estimates[a].value, value_b=estimates[b].value, note="")
+        rows = rows.assign(a=a, b=b, value_a=estimates[a].value, value_b=estimates[b].value)
         rows = _with_differences(rows)
         tests = _tests(rows, models[a], models[b], estimates[a], estimates[b], resampler, paired, wilcoxon)
         tables += [table.assign(test=test) for test, table in tests]

@@ -81,16 +81,26 @@ def test_features_are_those_of_openslide_pillow_and_timm(clean, tiny):
         assert (shard.info.tiles, shard.info.mpp, shard.info.level, shard.info.precision) == (12, 0.5, 0, "fp32")
 
 
-def test_resnet50_on_a_real_slide(pulmo, cluster, data, tmp_path):
+@pytest.mark.parametrize(("precision", "least"), [("auto", 0.999), ("fp32", 0.99999)])
+def test_resnet50_on_a_real_slide(pulmo, cluster, data, tmp_path, precision, least):
     try:
         resolve_encoders(["resnet50"])
     except pulmo_ray.InputError as error:
         pytest.skip(str(error))
-    pulmo("extract", path := data / "slides/CMU-1-Small-Region.svs", "--encoder", "resnet50", "--out", tmp_path)
+    pulmo(
+        "extract",
+        path := data / "slides/CMU-1-Small-Region.svs",
+        "--encoder",
+        "resnet50",
+        "--precision",
+        precision,
+        "--out",
+        tmp_path,
+    )
     [shard] = shards_of(tmp_path).values()
     model = timm.create_model("resnet50.tv_in1k", pretrained=True, features_only=True, out_indices=[3])
     expected = reference(model, path, shard, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))[0].mean((2, 3))
-    assert cosines(shard.embeddings, expected).min() >= 0.999
+    assert cosines(shard.embeddings, expected).min() >= least
 
 
 def test_bad_slides_fail_alone_and_say_why(extract, clean, tmp_path):

@@ -43,7 +43,7 @@ class NystromLayer(nn.Module):
         keys, values = k, v
         if len(x) > _LANDMARKS:
             marks, keys = (part.unflatten(1, (_LANDMARKS, -1)).mean(dim=2) for part in (q, k))
-            with torch.autocast(x.device.type, enabled=False):  # The iteration diverges in bf16.
+            with torch.autocast(x.device.type, enabled=False):  # An inverse magnifies rounding errors.
                 inverse = pseudo_inverse((marks.float() @ keys.float().mT / 8).softmax(dim=2))
                 values = (inverse @ _attend(marks, k, v).float()).to(v.dtype)
         mixed = _attend(q[:, rows], keys, values).transpose(0, 1).flatten(1)

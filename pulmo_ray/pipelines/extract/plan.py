@@ -26,10 +26,10 @@ def attempt_of(source: Source) -> Attempt:
 def plan_jobs(sources: list[Source], ledgers: dict[str, Ledger], precision: str) -> list[Job]:
     jobs = []
     for source in sources:
+        attempt = attempt_of(source)
         known: dict[str, Origin | None] = {}
         for name, ledger in ledgers.items():
             entry = ledger.entries.get(source.slide_id) or Entry(status="failed")
-            attempt = attempt_of(source)
             if source.files:
                 ledger.refuse_namesake(source.slide_id, attempt)
             if entry.shard and precision not in ("auto", entry.shard.precision) and entry.shard.precision != "fp32":

@@ -61,10 +61,11 @@ def _finished(job: FoldJob) -> Progress | None:
 def fit_folds(plan: Plan, design: Architecture, config: TrainConfig) -> list[Progress]:
     weights = digest(plan.released) if plan.released else ""
     jobs = _jobs(plan, design, config, weights)
-    if left := [job for job in jobs if not _finished(job)]:
+    earlier = [_finished(job) for job in jobs]
+    if left := [job for job, done in zip(jobs, earlier, strict=True) if not done]:
         with ray_session(config.address):
             _fit(left, plan, config, weights)
-    return [progress for job in jobs if (progress := _finished(job))]
+    return [progress for job, done in zip(jobs, earlier, strict=True) if (progress := done or _finished(job))]
 
 
 def _fit(jobs: list[FoldJob], plan: Plan, config: TrainConfig, weights: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.base.predictions import Classified, Predictions, Survival, class_index
+from pulmo_ray.base.predictions import Classified, Predictions, Survival, positive_class
 from pulmo_ray.base.records import Recipe, ShardInfo
 from pulmo_ray.base.storage import File
 from pulmo_ray.cohort.cohort import Cohort, build_cohort
@@ -60,9 +60,7 @@ def plan_run(config: TrainConfig) -> Plan:
     released = _released(aggregator, config, recipe, width)
     if aggregator == "gigapath" and (bare := [name for name, info in infos.items() if not info.tile_px]):
         raise InputError(f"gigapath needs the tiles' positions, which were not imported for {some(bare, 3)}.")
-    positive = cohort.classes[-1] if len(cohort.classes) == 2 else None
-    if config.positive:
-        positive = cohort.classes[class_index(cohort.classes, config.positive, "--positive")]
+    positive = positive_class(cohort.classes, config.positive)
     facts = (infos, recipe, width, aggregator, settings, released, positive, notes + cohort.notes)
     return Plan(cohort, _truth(cohort), files, *facts)
 

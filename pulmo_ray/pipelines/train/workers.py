@@ -83,11 +83,16 @@ def _crashed(job: FoldJob, error: Exception) -> OutageError:
     )
 
 
+def _cores(nodes: list[Node]) -> tuple[int, int]:
+    """Those of the whole cluster, and of the smallest node that has any."""
+    return sum(node.cpus for node in nodes), min((node.cpus for node in nodes if node.cpus), default=1)
+
+
 def side_by_side(jobs: list[FoldJob], nodes: list[Node], bag_bytes: float) -> Iterator[None]:
     """Yields as each fold ends. Folds outnumber cores by little, so all start together rather than leave one idle."""
     import ray
 
-    cpus, smallest = sum(node.cpus for node in nodes), min((node.cpus for node in nodes if node.cpus), default=1)
+    cpus, smallest = _cores(nodes)
     threads = max(min(cpus // len(jobs), smallest, int(bag_bytes / _BYTES_PER_THREAD)), 1)
     per_core = math.ceil(len(jobs) / cpus) if 0 < cpus < len(jobs) < 3 * cpus and bag_bytes < 2**22 else 1
     gpus = 1 if jobs[0].device == "cuda" else 0
@@ -118,7 +123,7 @@ def data_parallel(jobs: list[FoldJob], nodes: list[Node], workers: int) -> Itera
     from ray.train.torch import TorchTrainer
 
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
-    cpus, smallest = sum(node.cpus for node in nodes), min((node.cpus for node in nodes if node.cpus), default=1)
+    cpus, smallest = _cores(nodes)
     threads, use_gpu = max(min(cpus // workers, smallest), 1), jobs[0].device == "cuda"
     booked = {"CPU": min(int(100 * cpus / workers) / 100, 1) or 1} | ({"GPU": 1} if use_gpu else {})
     for job in jobs:
