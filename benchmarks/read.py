@@ -16,7 +16,7 @@ from torchvision import transforms
 from benchmarks.common import print_row, slide_folder
 from pulmo_ray.base.devices import prepare_process
 from pulmo_ray.base.records import Transform
-from pulmo_ray.config.slides import SlideOptions
+from pulmo_ray.config.slides import EncodeOptions
 from pulmo_ray.slides.formats import open_slide
 from pulmo_ray.slides.grid import TileGrid, tile_geometry
 from pulmo_ray.slides.opened import opened
@@ -68,7 +68,7 @@ def jpeg_alone(path: str, grid: TileGrid) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slides", type=Path, help="a folder of JPEG .svs files; default: generated")
-    options = SlideOptions.parse({"slides": slide_folder(parser.parse_args().slides)})
+    options = EncodeOptions.parse({"slides": slide_folder(parser.parse_args().slides)})
     prepare_process(1)
     work = []
     for source in find_slides(options)[0][:3]:

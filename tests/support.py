@@ -10,7 +10,7 @@ import tifffile
 
 from pulmo_ray.base.predictions import Classified, Survival
 from pulmo_ray.base.records import Recipe, ShardInfo
-from pulmo_ray.config.slides import SlideOptions
+from pulmo_ray.config.slides import EncodeOptions
 from pulmo_ray.features.shard import Shard, read_shard, write_shard
 from pulmo_ray.features.store import Store
 from pulmo_ray.slides.generate import paint_slide, write_svs
@@ -45,7 +45,7 @@ def damage(path, whole):
 
 
 def open_one(path, **options):
-    config = SlideOptions.parse({"slides": path, **options})
+    config = EncodeOptions.parse({"slides": path, **options})
     return opened(find_slides(config)[0][0], config.tissue, config.cache_gb)
 
 

@@ -43,7 +43,7 @@ class NodeCache:
     gigabytes: float
 
     @contextmanager
-    def hold(self, key: str, size: int, fill: Callable[[Path], None]) -> Iterator[Path]:
+    def hold(self, key: str, size: int, fill: Callable[[Path], object]) -> Iterator[Path]:
         """The folder for `key`, filled once per node. Waits while the cache is full of entries in use."""
         if size > self.gigabytes * 1e9:
             raise InputError(f"{size / 1e9:.3g} GB does not fit the cache of {self.gigabytes:g} GB. Raise --cache-gb.")

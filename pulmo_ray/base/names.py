@@ -1,4 +1,8 @@
-"""Slide ids: only a known extension is ever stripped from a name."""
+"""Names from paths. Only a known extension is ever stripped from a slide's."""
+
+import os
+from collections.abc import Sequence
+from itertools import takewhile
 
 SLIDE_SUFFIXES = (
     *(".ome.tiff", ".ome.tif", ".ome.btf", ".svs", ".tiff", ".tif", ".btf"),
@@ -24,3 +28,17 @@ def slide_id_of(path: str) -> str:
 def is_file_name(name: str) -> bool:
     """Whether `name`, with an extension, can name a file on every kind of storage."""
     return 0 < len(name.encode()) <= 200 and name.isprintable() and name[0] != "." and not set(name) & set("/\\")
+
+
+def short_names(urls: Sequence[str]) -> list[str]:
+    """What tells the paths apart: runs/a/predictions.csv and runs/b/predictions.csv are a and b."""
+    paths = [url.split("/") for url in urls]
+    start = min(
+        len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)))), min(map(len, paths)) - 1
+    )
+    parts = [path[start:] for path in paths]
+    if len({path[-1] for path in parts}) == 1 and min(map(len, parts)) > 1:
+        names = ["/".join(path[:-1]) for path in parts]
+    else:
+        names = [os.path.splitext("/".join(path))[0] for path in parts]
+    return names if len(set(names)) == len(names) else [f"{'/'.join(path)} ({n})" for n, path in enumerate(parts, 1)]

@@ -45,6 +45,7 @@ class Recipe(Record):
     tiling: Literal["microns", "paper"] | None = None
     tile_um: float | None = None
     tissue: TissueSettings | None = None
+    pretrained: bool = False  # By `pulmo pretrain`. The store then holds the slides that it saw.
     imported_from: str | None = None
     imported_width: int | None = None
 
@@ -95,6 +96,20 @@ class ShardInfo(Origin):
     @property
     def origin(self) -> Origin:
         return Origin(fingerprint=self.fingerprint, mask=self.mask, mpp=self.mpp)
+
+
+class Seen(Record):
+    """Slides that an encoder saw in pretraining, or must not see: their ids, contents and TCGA patients."""
+
+    slides: frozenset[str] = frozenset()
+    fingerprints: frozenset[str] = frozenset()
+    barcodes: frozenset[str] = frozenset()
+
+    def __or__(self, other: "Seen") -> "Seen":
+        return Seen(**{name: ours | getattr(other, name) for name, ours in self})
+
+    def as_lists(self) -> dict[str, list[str]]:
+        return {name: sorted(values) for name, values in self}
 
 
 @dataclass(frozen=True)

@@ -105,6 +105,23 @@ def _walk(folder: str, ancestors: frozenset[str]) -> Iterator[File]:
                 yield stat(entry.path) or File(entry.path, 0, "")
 
 
+def read_range(url: str, start: int, stop: int) -> bytes:
+    with _explained(url):
+        if is_remote(url):
+            client, key = buckets.locate(url)
+            return bytes(client.get_range(key, start=start, end=stop))
+        with open(url, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), stop - start, start)
+
+
+def read_if_there(url: str) -> bytes:
+    """Empty for a missing file."""
+    try:
+        return read(url)
+    except FileNotFoundError:
+        return b""
+
+
 def read(url: str, last: int | None = None) -> bytes:
     """A whole file, or its `last` bytes."""
     with _explained(url):

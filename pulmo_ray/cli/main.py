@@ -23,7 +23,8 @@ class _Parser(argparse.ArgumentParser):
 
 def _add_option(parser: argparse.ArgumentParser, name: str, field: FieldInfo, positional: bool) -> None:
     shown = not field.is_required() and field.default not in (None, False, [])
-    text = f"{field.description} Default: {field.default}." if shown else str(field.description)
+    default = ", ".join(field.default) if isinstance(field.default, list) else field.default
+    text = f"{field.description} Default: {default}." if shown else str(field.description)
     how: dict[str, Any] = {"help": text.replace("%", "%%")}
     origin = get_origin(field.annotation)
     if positional:

@@ -32,7 +32,9 @@ def read_clinical(url: str, options: IdOptions, *expect: str | None) -> Table:
     return table.rows(table.cells.index > codes[-1]) if codes else table
 
 
-def read_labels(url: str, options: LabelOptions, *expect: str | None) -> tuple[Table, pd.DataFrame, list[str]]:
+def read_labels(
+    url: str, options: LabelOptions, *expect: str | None, may_lack_classes: bool = False
+) -> tuple[Table, pd.DataFrame, list[str]]:
     """The rows that have an outcome, as in the table and as `slides`, `patient` and the outcome; and notes.
 
     `slides` is the cell that names them, or empty. The outcome is `label`, or `time` and `event`, or nothing.
@@ -49,7 +51,7 @@ def read_labels(url: str, options: LabelOptions, *expect: str | None) -> tuple[T
         notes.append(f"--where {text} keeps {keep.sum():,} of {len(keep):,} rows.")
         table = table.rows(keep)
 
-    outcome = _survival(table, options, notes) if options.time else _classes(table, options, notes)
+    outcome = _survival(table, options, notes) if options.time else _classes(table, options, notes, may_lack_classes)
     known = outcome.notna().all(axis=1)
     if not known.any():
         raise InputError(f"{url}: no row has a value of {options.target or options.time}.")
@@ -83,13 +85,13 @@ def _parse_condition(text: str) -> tuple[str, str, str]:
     return match[1], match[2], match[3]
 
 
-def _values(cells: pd.Series, text: str, where: str) -> pd.Series:
+def _values(cells: pd.Series, text: str, where: str, may_lack: bool = False) -> pd.Series:
     """Which cells have one of the values in `text`. A value with a comma of its own is tried whole."""
     keys = cells.map(fold_spelling)
     present = set(keys)
     wanted = [text] if fold_spelling(text) in present else text.split(",")
     for value in wanted:
-        if fold_spelling(value) not in present:
+        if fold_spelling(value) not in present and not may_lack:
             raise InputError(f"{where}: no row has '{value.strip()}'. {suggest(value, cells.unique())}")
     return keys.isin([fold_spelling(value) for value in wanted])
 
@@ -107,7 +109,7 @@ def _meets(table: Table, name: str, relation: str, value: str) -> np.ndarray:
     return (~equal & ~is_missing(table.cells[column]) if relation == "!=" else equal).to_numpy()
 
 
-def _classes(table: Table, options: LabelOptions, notes: list[str]) -> pd.DataFrame:
+def _classes(table: Table, options: LabelOptions, notes: list[str], may_lack: bool) -> pd.DataFrame:
     if not options.target:
         return pd.DataFrame(index=table.cells.index)
     column = table.require(options.target)
@@ -118,7 +120,7 @@ def _classes(table: Table, options: LabelOptions, notes: list[str]) -> pd.DataFr
     for text in options.classes:
         is_label = "=" not in text or fold_spelling(text) in set(cells.map(fold_spelling))
         name, _, members = ("", "", text) if is_label else text.partition("=")
-        chosen = _values(cells, members, f"--classes {text}")
+        chosen = _values(cells, members, f"--classes {text}", may_lack)
         if labels[chosen].notna().any():
             raise InputError(
                 f"--classes {text}: '{cells[chosen & labels.notna()].iloc[0]}' is in another class already."

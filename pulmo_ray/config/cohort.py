@@ -39,6 +39,13 @@ class LabelOptions(IdOptions):
         return self
 
 
+class CohortOptions(LabelOptions):
+    labels: Location | None = Field(None, description="Table of slides, patients and labels.")
+    transductive: bool = Field(
+        False, description="Allow testing on patients whose slides the encoder saw in pretraining. Results say so."
+    )
+
+
 class SplitOptions(SeedOptions):
     folds: int = Field(5, ge=2, le=100, description="Number of cross-validation folds.")
     holdout: float | None = Field(None, ge=0.05, le=0.5, description="Test once, on this share: 0.2 gives 70/10/20.")

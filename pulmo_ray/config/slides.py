@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from pulmo_ray.base.records import TissueSettings
 from pulmo_ray.config.cohort import LabelOptions
-from pulmo_ray.config.options import CacheOptions, ClusterOptions, DeviceOptions, Location, OneOrMore, Text
+from pulmo_ray.config.options import CacheOptions, ClusterOptions, DeviceOptions, Location, OneOrMore, Options, Text
 
 DEFAULT_TILE_UM = 128.0
 
@@ -22,6 +22,9 @@ class SlideOptions(ClusterOptions, CacheOptions):
     masks: Location | None = Field(
         None, description="Folder of <slide_id>.png or .geojson masks that replace tissue finding for those slides."
     )
+
+
+class TilingOptions(Options):
     tile_um: float | None = Field(
         None, ge=16, le=2048, description="Side of a tile in µm. Default: the encoder's own, mostly 128."
     )
@@ -49,22 +52,29 @@ class SlideOptions(ClusterOptions, CacheOptions):
         return None if self.tiling == "paper" else self.tile_um or recommended
 
 
-class CheckConfig(SlideOptions, LabelOptions):
+class CheckConfig(SlideOptions, TilingOptions, LabelOptions):
     tables = ("slides", "findings")
     out: Location = Field(description="Folder for slides.csv, masks, previews and findings.")
     labels: Location | None = Field(None, description="Table of slides, patients and labels to check as well.")
 
 
-class ExtractConfig(SlideOptions, DeviceOptions):
-    tables = ("slides",)
-    encoder: Annotated[list[Text], OneOrMore] = Field(
-        min_length=1, description="A name from `pulmo list`, timm:<name>, or a timm model folder. May be repeated."
-    )
-    out: Location = Field(description="The feature store. Running again resumes it.")
+class WeightsOptions(DeviceOptions):
     weights: Text | None = Field(None, description="Local file or folder with the encoders' weights.")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
-        "auto", description="auto takes the fastest that agrees with float32 on real tiles."
-    )
     compile: Literal["auto", "on", "off"] = Field(
         "auto", description="torch.compile the encoder. auto does so where the job is long enough to repay it."
     )
+
+
+class EncodeOptions(SlideOptions, TilingOptions, WeightsOptions):
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
+        "auto", description="auto takes the fastest that agrees with float32 on real tiles."
+    )
+
+
+class ExtractConfig(EncodeOptions):
+    tables = ("slides",)
+    encoder: Annotated[list[Text], OneOrMore] = Field(
+        min_length=1,
+        description="A name from `pulmo list`, timm:<name>, or a model or adapter folder. May be repeated.",
+    )
+    out: Location = Field(description="The feature store. Running again resumes it.")

@@ -4,17 +4,19 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pulmo_ray.config.cohort import LabelOptions, SplitOptions
+from pulmo_ray.config.cohort import CohortOptions, SplitOptions
 from pulmo_ray.config.options import (
     CacheOptions,
     ClusterOptions,
     DeviceOptions,
     Location,
     OneOrMore,
-    Options,
     SeedOptions,
     Text,
 )
+from pulmo_ray.config.stats import EvaluateConfig, PermutationOptions
+
+DEVELOPMENT = "development"
 
 
 class FitOptions(SeedOptions):
@@ -28,27 +30,62 @@ class FitOptions(SeedOptions):
     precision: Literal["auto", "fp32"] = Field("auto", description="auto trains in bf16 where the device has it.")
 
 
-class TrainConfig(LabelOptions, SplitOptions, FitOptions, DeviceOptions, ClusterOptions, CacheOptions):
+class TaskOptions(CohortOptions, SplitOptions, FitOptions, DeviceOptions, ClusterOptions, CacheOptions):
     positional = "store"
-    tables = ("predictions", "metrics", "splits", "history", "unmatched")
     store: Location = Field(description="The feature store.")
     labels: Location = Field(description="Table of slides, patients and labels: CSV, TSV, xlsx or Parquet.")
     out: Location = Field(description="Folder for predictions.csv, metrics.csv, splits.csv and model/.")
-    aggregator: str = Field("abmil", description="A name from `pulmo list`.")
     setting: Annotated[list[Text], OneOrMore] = Field(
         [], description="NAME=VALUE: a setting of the aggregator. May be repeated."
     )
-    weights: Text | None = Field(None, description="Local file with the released weights, for chief and gigapath.")
-    encoder: str | None = Field(None, description="Whose features to use. Default: the store's only encoder.")
+    weights: Text | None = Field(
+        None, description="Local file or folder with released weights, for chief and gigapath."
+    )
     positive: str | None = Field(None, description="The positive class of two. Default: the last by name.")
-    workers: int = Field(1, ge=1, description="Ray Train workers that share each fit. With 1, folds run side by side.")
+    ppv: float | None = Field(
+        None, gt=0, lt=1, description="Fix triage thresholds whose PPV on validation rows surely meets this bar."
+    )
+    cohort: str = Field(DEVELOPMENT, description="A name for these patients, by which `predict` knows them again.")
 
     @model_validator(mode="after")
     def _has_a_task(self) -> Self:
         if not self.target and not self.time:
             raise ValueError("Name the column to predict with --target, or for survival with --time.")
+        if self.time and self.ppv:
+            raise ValueError("--ppv is for classes, not for survival.")
         return self
 
 
-class DemoConfig(Options):
-    out: Location = Field("pulmo-demo", validate_default=True, description="Folder for the cohort and the results.")
+class TrainConfig(TaskOptions):
+    tables = ("predictions", "metrics", "splits", "history", "unmatched")
+    aggregator: str = Field("abmil", description="A name from `pulmo list`.")
+    encoder: str | None = Field(None, description="Whose features to use. Default: the store's only encoder.")
+    workers: int = Field(1, ge=1, description="Ray Train workers that share each fit. With 1, folds run side by side.")
+
+
+class SweepConfig(TaskOptions, PermutationOptions):
+    tables = (*TrainConfig.tables, *EvaluateConfig.tables, "leaderboard", "selection", "comparisons", "baselines")
+    aggregator: Annotated[list[Text], OneOrMore] = Field(
+        ["abmil"], min_length=1, description="A name from `pulmo list`. May be repeated."
+    )
+    encoder: Annotated[list[Text], OneOrMore] = Field(
+        [], description="Whose features to use. May be repeated. Default: all in the store."
+    )
+    space: Annotated[list[Text], OneOrMore] = Field(
+        [],
+        description="NAME=A,B: values to try of learning_rate, epochs, patience, batch, select or an aggregator's "
+        "setting. May be repeated.",
+    )
+    samples: int | None = Field(
+        None, ge=1, description="Try only this many random points of the space for each encoder and aggregator."
+    )
+    prune: int | None = Field(
+        None, ge=1, description="After this many epochs, go on with only the best third of configurations in each fold."
+    )
+    by: Annotated[list[Text], OneOrMore] = Field([], description="Column of subgroups, such as site. May be repeated.")
+    covariates: Annotated[list[Text], OneOrMore] = Field(
+        [], description="Clinical column for the clinical-only and combined baselines. May be repeated."
+    )
+    track: Annotated[list[Literal["mlflow", "wandb"]], OneOrMore] = Field(
+        [], description="Also log each trial to mlflow or wandb. May be repeated."
+    )

@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 from pulmo_ray.config.features import ExportConfig, ImportConfig
 from pulmo_ray.config.options import DoctorConfig, Options
+from pulmo_ray.config.predict import ConvertConfig, PredictConfig
+from pulmo_ray.config.pretrain import PretrainConfig
 from pulmo_ray.config.slides import CheckConfig, ExtractConfig
 from pulmo_ray.config.stats import AnalyseConfig, AssignConfig, CompareConfig, EvaluateConfig
-from pulmo_ray.config.train import DemoConfig, TrainConfig
+from pulmo_ray.config.study import DemoConfig, RunConfig
+from pulmo_ray.config.train import SweepConfig, TrainConfig
 
 
 @dataclass(frozen=True)
@@ -20,12 +23,17 @@ class Verb:
 
 
 VERBS = [
-    Verb("demo", "demo", DemoConfig, "Generate a small cohort, extract its features and train on them."),
+    Verb("demo", "demo", DemoConfig, "Generate a small cohort, and run a study on it."),
+    Verb("run", "run", RunConfig, "Run a study file, from slides to a report. Finished stages are skipped."),
     Verb("check", "check", CheckConfig, "Show each slide's reader, scale, tissue and tiles before extracting."),
+    Verb("pretrain", "pretrain", PretrainConfig, "Adapt a ViT encoder to your slides, with LoRA and DINO."),
     Verb("extract", "extract", ExtractConfig, "Encode the tissue of slides into a feature store."),
     Verb("import", "import_features", ImportConfig, "Bring features from other tools into a store."),
     Verb("export", "export_features", ExportConfig, "Write a store as the h5 files of TRIDENT and CLAM."),
     Verb("train", "train", TrainConfig, "Cross-validate a slide-level model on a feature store."),
+    Verb("sweep", "sweep", SweepConfig, "Cross-validate encoders × aggregators, and choose among them honestly."),
+    Verb("predict", "predict", PredictConfig, "Run frozen models on new slides, and draw where they looked."),
+    Verb("convert", "convert", ConvertConfig, "Turn a released PulmoFoundation head into a model folder."),
     Verb("evaluate", "evaluate", EvaluateConfig, "Score a table of predictions, with intervals and figures."),
     Verb("compare", "compare", CompareConfig, "Test the differences between models, or between cohorts."),
     Verb("readers assign", "readers_assign", AssignConfig, "Draw the schedule of a crossover reader study."),

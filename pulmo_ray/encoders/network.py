@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from pulmo_ray.base.checkpoints import load_strictly, read_checkpoint
 from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.encoders.adapters import LORA_ALPHA
 from pulmo_ray.encoders.catalogue import EncoderSpec
 from pulmo_ray.encoders.resolve import Encoder
-
-LORA_ALPHA = 16
 
 
 class ConvStem(nn.Module):
@@ -91,14 +90,14 @@ def load_network(encoder: Encoder) -> Network:
     unused = [classifier] if isinstance(classifier, str) else list(classifier)
     unused += ["layer4"] * (spec.variant == "stage3")
     state = {key: value for key, value in state.items() if not key.startswith(tuple(f"{u}." for u in unused))}
-    if spec.base:
-        state = merge_lora(state, read_checkpoint(encoder.files[1], "teacher"), str(encoder.files[1]))
+    for lora in encoder.files[1:]:
+        state = merge_lora(state, read_checkpoint(lora, "teacher"), str(lora))
     load_strictly(backbone, state, f"{encoder.files[0]} does not fit {spec.name}")
     return Network(spec, backbone).eval().requires_grad_(False)
 
 
 def merge_lora(base: dict[str, Tensor], checkpoint: dict[str, Tensor], where: str) -> dict[str, Tensor]:
-    """W + (alpha / rank) B A for the qkv and output projection of every block, from a DINO teacher's state."""
+    """W + (alpha / rank) B A for the qkv and output projection of every block, from a DINO teacher or an adapter."""
     adapted = {
         re.sub(r"^(module\.)?(backbone\.)?(base_model\.model\.)?|(?<=\.)(base_layer|default)\.", "", key): value
         for key, value in checkpoint.items()

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, suggest
-from pulmo_ray.base.records import Transform
-from pulmo_ray.encoders import weights
+from pulmo_ray.base.records import Seen, Transform
+from pulmo_ray.encoders import adapters, weights
 from pulmo_ray.encoders.catalogue import CATALOGUE, EncoderSpec
 
 _ALIASES = {"gigapath": "prov-gigapath", "uni2": "uni2-h", "uni2h": "uni2-h"}
@@ -17,11 +18,13 @@ _ALIASES = {"gigapath": "prov-gigapath", "uni2": "uni2-h", "uni2h": "uni2-h"}
 
 @dataclass(frozen=True)
 class Encoder:
-    """`files` are the weights, followed by the LoRA checkpoint if there is one."""
+    """`files` are the weights, followed by any LoRA checkpoints. One that was pretrained here has `seen` slides."""
 
     spec: EncoderSpec
     files: tuple[Path, ...]
     digest: str
+    folder: str | None = None
+    seen: Seen | None = None
 
 
 def store_name(name: str) -> str:
@@ -31,8 +34,40 @@ def store_name(name: str) -> str:
     return key if key in CATALOGUE else name.replace("timm:", "timm-", 1)
 
 
+def is_folder(name: str) -> bool:
+    """Whether `name` can only be meant as a folder."""
+    return not name.startswith("timm:") and store_name(name) not in CATALOGUE
+
+
 def resolve_encoders(names: list[str], local: str | None = None) -> list[Encoder]:
-    specs = list({spec.name: spec for spec in map(_spec, dict.fromkeys(names))}.values())
+    """In the order of `names`, each once."""
+    return list({encoder.spec.name: encoder for encoder in resolve_by_name(names, local).values()}.values())
+
+
+def resolve_by_name(names: list[str], local: str | None = None) -> dict[str, Encoder]:
+    records = {name: adapters.read_record(storage.absolute(name)) for name in names if is_folder(name)}
+    plain = [name for name in dict.fromkeys(names) if not records.get(name)]
+    found = dict(zip(plain, _resolve_plain(plain, local), strict=True)) if plain else {}
+    found |= {name: _adapted(storage.absolute(name), record, local) for name, record in records.items() if record}
+    return {name: found[name] for name in names}
+
+
+def _adapted(folder: str, record: adapters.AdapterRecord, local: str | None) -> Encoder:
+    [base] = resolve_encoders([record.base], local or record.base_location)
+    if base.digest != record.base_weights:
+        raise InputError(f"{folder} was trained on other weights of {record.base} than {base.files[0]}. Use --weights.")
+    file = adapters.local_weights(folder, record)
+    digest = f"{base.digest}+{record.weights}"
+    spec = replace(base.spec, name=_folder_name(folder.rpartition("/")[2], digest.encode()))
+    return Encoder(spec, (*base.files, file), digest, folder, record.seen | (base.seen or Seen()))
+
+
+def _folder_name(name: str, content: bytes) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9_.]', '-', name).lstrip('.')}-{hashlib.sha256(content).hexdigest()[:8]}"
+
+
+def _resolve_plain(names: list[str], local: str | None) -> list[Encoder]:
+    specs = [_spec(name) for name in names]
     where = Path(local).expanduser().absolute() if local else None
     if where and not where.exists():
         raise InputError(f"--weights {local}: no such file or folder on this machine.")
@@ -46,9 +81,10 @@ def resolve_encoders(names: list[str], local: str | None = None) -> list[Encoder
         expected = ", ".join(f"{spec.name}/{Path(spec.files[0]).name}" for spec in specs)
         raise InputError(f"--weights {local} holds no weights for these encoders. Expected below it: {expected}.")
     encoders = []
-    for spec, parts in zip(specs, needs, strict=True):
+    for name, spec, parts in zip(names, specs, needs, strict=True):
         files = tuple(_own_file(part) or found.get(part.name) or weights.fetch(part) for part in parts)
-        encoders.append(Encoder(spec, files, "+".join(map(weights.digest, files))))
+        folder = storage.absolute(name) if is_folder(name) else None
+        encoders.append(Encoder(spec, files, "+".join(map(weights.digest, files)), folder))
     return encoders
 
 
@@ -63,6 +99,8 @@ def _spec(name: str) -> EncoderSpec:
         return CATALOGUE[store_name(name)]
     if (folder := Path(name).expanduser().resolve()).is_dir():
         return _from_folder(folder)
+    if storage.is_remote(name):
+        raise InputError(f"{name} holds no finished adapter. Of folders in buckets, only those of `pretrain` are read.")
     raise InputError(f"Unknown encoder '{name}'. {suggest(name, CATALOGUE)} Also accepted: timm:<name>, or a folder.")
 
 
@@ -85,6 +123,8 @@ def _from_folder(folder: Path) -> EncoderSpec:
     """A model as timm saves it for the hub: config.json beside the weights."""
     import timm
 
+    if (folder / "tiles").is_dir():
+        raise InputError(f"{folder} holds no finished adapter. Run `pulmo pretrain` again to finish it.")
     try:
         text = (folder / "config.json").read_bytes()
         config = json.loads(text)
@@ -99,8 +139,7 @@ def _from_folder(folder: Path) -> EncoderSpec:
         raise InputError(f"{folder}: timm has no architecture '{spec.architecture}'.")
     if (file := weights.find_local(spec, folder, alone=True)) is None:
         raise InputError(f"{folder} has no {' or '.join(spec.files)}.")
-    short = hashlib.sha256(text + weights.digest(file).encode()).hexdigest()[:8]
-    return replace(spec, name=f"{re.sub(r'[^A-Za-z0-9_.]', '-', folder.name).lstrip('.')}-{short}", files=(str(file),))
+    return replace(spec, name=_folder_name(folder.name, text + weights.digest(file).encode()), files=(str(file),))
 
 
 def _timm_spec(name: str, architecture: str, arguments: dict[str, Any], data: dict[str, Any]) -> EncoderSpec:

@@ -11,7 +11,7 @@ from pulmo_ray.base.errors import InputError, SlideError, some
 from pulmo_ray.base.records import Bag, ShardInfo
 from pulmo_ray.base.storage import File
 from pulmo_ray.features.ledger import failed_slides
-from pulmo_ray.features.shard import read_shard
+from pulmo_ray.features.shard import Shard, read_shard
 from pulmo_ray.features.store import Store, read_infos
 
 # Opening a small bag takes as long as training on it, so this many bytes of them stay in memory.
@@ -48,8 +48,7 @@ class Bags:
     def __call__(self, sample: int) -> Bag:
         if sample in self._kept:
             return self._kept[sample]
-        parts = [self._open(file) for file in self.slides[sample]]
-        bag = parts[0] if len(parts) == 1 else _joined(parts)
+        bag = _joined([self._open(file) for file in self.slides[sample]])
         if (size := bag.embeddings.nbytes) <= _SMALL_BYTES and self._kept_bytes + size <= _KEPT_BYTES:
             self._kept[sample] = Bag(np.array(bag.embeddings), bag.cells)
             self._kept_bytes += size
@@ -62,8 +61,8 @@ class Bags:
             except SlideError as error:
                 raise InputError(f"{error}.") from error
             np.save(folder / "embeddings.npy", shard.embeddings)
-            if shard.corners is not None and shard.info.tile_px:
-                np.save(folder / "cells.npy", (shard.corners // shard.info.tile_px).astype(np.int32))
+            if (cells := _cells(shard)) is not None:
+                np.save(folder / "cells.npy", cells)
 
         # A mapping outlives its file, so the entry need not stay held.
         with NodeCache("bags", self.cache_gb).hold(repr(file), file.size, decode) as folder:
@@ -71,8 +70,19 @@ class Bags:
             return Bag(np.load(folder / "embeddings.npy", mmap_mode="c"), cells)
 
 
+def _cells(shard: Shard) -> np.ndarray | None:
+    has_place = shard.corners is not None and shard.info.tile_px
+    return (shard.corners // shard.info.tile_px).astype(np.int32) if has_place else None  # type: ignore[operator]
+
+
+def bag_of(shards: list[Shard]) -> Bag:
+    return _joined([Bag(shard.embeddings, _cells(shard)) for shard in shards])
+
+
 def _joined(parts: list[Bag]) -> Bag:
     """Slides lie one below another."""
+    if len(parts) == 1:
+        return parts[0]
     cells, top = [], 0
     for part in parts:
         if part.cells is not None:

@@ -5,7 +5,7 @@ The shards are the truth. A ledger that is behind them, or lost, is made good fr
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 import pandas as pd
@@ -150,13 +150,15 @@ def slide_table(entries: Iterable[tuple[str, str, Entry]]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=_COLUMNS).sort_values(["slide_id", "encoder"], ignore_index=True)
 
 
-def save_all(store: Store, ledgers: Iterable[Ledger]) -> None:
-    """Save the ledgers, and write slides.csv from those of every encoder."""
+def save_all(ledgers: Collection[Ledger]) -> None:
+    """Save the ledgers, and write each store's slides.csv from those of all its encoders."""
     for ledger in ledgers:
         ledger.save()
-    encoders = [base_name(f.url).removesuffix(".json") for f in storage.list_files(storage.join(store.url, "ledger"))]
-    entries = [(name, e, entry) for e in encoders for name, entry in read_ledger(store, e)[1].items()]
-    write_csv(storage.join(store.url, "slides.csv"), slide_table(entries))
+    for store in {ledger.store for ledger in ledgers}:
+        files = storage.list_files(storage.join(store.url, "ledger"))
+        encoders = [base_name(file.url).removesuffix(".json") for file in files]
+        entries = [(name, e, entry) for e in encoders for name, entry in read_ledger(store, e)[1].items()]
+        write_csv(storage.join(store.url, "slides.csv"), slide_table(entries))
 
 
 def tally(table: pd.DataFrame) -> str:

@@ -15,7 +15,8 @@ from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.predictions import Predictions, Survival
 from pulmo_ray.base.records import Bag
 from pulmo_ray.config.train import FitOptions
-from pulmo_ray.mil.model import Architecture, Model
+from pulmo_ray.mil.card import Architecture
+from pulmo_ray.mil.model import Model
 from pulmo_ray.mil.objectives import objective_of
 from pulmo_ray.mil.progress import Epoch, Progress
 from pulmo_ray.stats.metrics import headline
@@ -55,6 +56,7 @@ class Fit:
         shared = distributed.is_available() and distributed.is_initialized()
         self.rank, self.workers = (distributed.get_rank(), distributed.get_world_size()) if shared else (0, 1)
         self.is_bf16 = self.options.precision == "auto" and "bf16" in fast_precisions(device)
+        self.paused: Progress | None = None
         self._seed()
         self.model = Model(task.design)
         if released:
@@ -72,8 +74,13 @@ class Fit:
             torch.cuda.manual_seed(seed)
         return rng
 
-    def run(self, progress: Progress | None = None, save: Callable[[Progress], None] | None = None) -> list[Epoch]:
-        """Leave the best weights in `model`, going on from `progress` if there is any."""
+    def run(
+        self, progress: Progress | None = None, save: Callable[[Progress], None] | None = None, until: int | None = None
+    ) -> list[Epoch]:
+        """Leave the best weights in `model`, going on from `progress` if there is any.
+
+        A fit that has not ended after `until` epochs stops there, and leaves the state to go on from in `paused`.
+        """
         history: list[Epoch] = list(progress.history) if progress else []
         due = time.monotonic() + _SAVE_AFTER_S
         for stage in range(history[-1].stage if history else 0, self.model.net.stages):
@@ -88,6 +95,11 @@ class Fit:
                 history.append(Epoch(stage, len(epochs), self._train(stage, len(epochs), optimiser), *self._validate()))
                 if self._best([*epochs, history[-1]]) is history[-1]:
                     best = _copy(self.model.state_dict())
+                if len(history) == until:
+                    state = Progress.of(history, self.model, optimiser, best)
+                    self.paused = Progress(history, _copy(state.tensors))
+                    self.model.load_state_dict(best)
+                    return history
                 if save and self.rank == 0 and (started := time.monotonic()) > due:
                     save(Progress.of(history, self.model, optimiser, best))
                     due = time.monotonic() + max(_SAVE_AFTER_S, _SAVE_RATIO * (time.monotonic() - started))

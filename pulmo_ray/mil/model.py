@@ -1,35 +1,20 @@
-"""A fold's model, and the folder that holds the ensemble."""
+"""A fold's model."""
 
-import hashlib
-import json
 from collections.abc import Iterable
-from typing import Any, Literal
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load, save
+from safetensors.torch import load
 from torch import Tensor, nn
 
-from pulmo_ray.base import storage
 from pulmo_ray.base.checkpoints import load_strictly
-from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.records import Bag, Recipe, Record, require_format
-from pulmo_ray.base.tables import fold_spelling
+from pulmo_ray.base.records import Bag
+from pulmo_ray.mil.card import Architecture
 from pulmo_ray.mil.interface import Aggregator, Lesson, Output
 from pulmo_ray.mil.objectives import read_out
 from pulmo_ray.mil.registry import build_aggregator
 
-FORMAT = 1
 _KEPT_OFFSET = 3
-
-
-class Architecture(Record):
-    aggregator: str
-    settings: dict[str, Any]
-    width: int
-    outputs: int
-    task: Literal["classification", "survival"]
 
 
 class Model(nn.Module):
@@ -79,52 +64,17 @@ class Model(nn.Module):
         return read_out(logits - self.shift, self.is_survival)
 
 
-class ModelCard(Architecture):
-    """model.json. `patients` are hashed with `salt`; `weights` holds the SHA-256 of each fold's file."""
-
-    format: int = FORMAT
-    target: str
-    classes: tuple[str, ...]
-    positive: str | None
-    bag: str
-    recipe: Recipe
-    thresholds: dict[str, float]
-    weights: list[str]
-    salt: str
-    patients: list[str]
-    fingerprints: list[str]
+def load_model(design: Architecture, data: bytes, where: str) -> Model:
+    """From the content of a fold's file."""
+    model = Model(design).eval()
+    load_strictly(model, load(data), f"{where} does not fit {design.aggregator}")
+    return model
 
 
-def hash_patient(salt: str, patient: str) -> str:
-    return hashlib.sha256(f"{salt}:{fold_spelling(patient)}".encode()).hexdigest()[:32]
-
-
-def write_model(folder: str, states: list[dict[str, Tensor]], **facts: Any) -> None:
-    """The card goes last, and vouches for the other files."""
-    files = [save(state) for state in states]
-    for fold, data in enumerate(files):
-        storage.write(storage.join(folder, f"fold_{fold}.safetensors"), data)
-    card = ModelCard(weights=[hashlib.sha256(data).hexdigest() for data in files], **facts)
-    storage.write(storage.join(folder, "model.json"), card.model_dump_json(indent=1).encode())
-    fold = len(files)
-    while storage.stat(stale := storage.join(folder, f"fold_{fold}.safetensors")):
-        storage.delete(stale)
-        fold += 1
-
-
-def read_model(folder: str) -> tuple[ModelCard, list[Model]]:
-    try:
-        facts = json.loads(storage.read(url := storage.join(folder, "model.json")))
-        require_format(facts["format"], FORMAT, url)
-        card, models = ModelCard(**facts), []
-        for fold, digest in enumerate(card.weights):
-            data = storage.read(url := storage.join(folder, f"fold_{fold}.safetensors"))
-            if hashlib.sha256(data).hexdigest() != digest:
-                raise ValueError("it is not the file that was written")
-            models.append(Model(card).eval())
-            load_strictly(models[-1], load(data), f"{url} does not fit {card.aggregator}")
-    except FileNotFoundError:
-        raise InputError(f"{url}: no such file. Give the model folder of a finished run.") from None
-    except (ValueError, KeyError, TypeError, SafetensorError) as error:
-        raise InputError(f"{url} is damaged ({str(error).splitlines()[0]}). Copy it again, or train again.") from error
-    return card, models
+@torch.no_grad()
+def ensemble(models: list[Model], bag: Bag) -> tuple[np.ndarray, np.ndarray | None]:
+    """The models' mean probabilities or risk, and their mean attention [N] if they have any."""
+    outputs = [model(bag) for model in models]
+    values = [model.read_out(output.logits.float()[None])[0] for model, output in zip(models, outputs, strict=True)]
+    maps = [output.attention.cpu().double().numpy() for output in outputs if output.attention is not None]
+    return np.mean(values, axis=0), np.mean(maps, axis=0) if maps else None

@@ -21,7 +21,7 @@ class MambaMilSettings(Record):
 
 class HilaSettings(Record):
     form: Literal["paper", "code"] = "paper"
-    high: float = Field(0.1, ge=0, le=1)
+    high: float = Field(0.3, ge=0, le=1)
     low: float = Field(0.5, ge=0, le=1)
     separation: float = Field(0.1, ge=0)
     momentum: float = Field(0.9999, ge=0, le=1)

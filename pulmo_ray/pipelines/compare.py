@@ -1,11 +1,8 @@
 """`pulmo compare`: tables of predictions -> aligned models -> tests -> page."""
 
-import os
-from collections.abc import Sequence
-from itertools import takewhile
-
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.names import short_names
 from pulmo_ray.base.outcome import Outcome
 from pulmo_ray.base.predictions import OVERALL, Classified, Predictions, read_predictions
 from pulmo_ray.base.tables import write_csv
@@ -68,17 +65,3 @@ def run(config: CompareConfig) -> Outcome:
     )
     page = write_page(config.out, "Comparison", lead, notes, list(comparison_sections(table, method)))
     return Outcome("\n".join([*lead, *notes, f"Comparisons: {listing}", f"Report:      {page}"]), table)
-
-
-def short_names(urls: Sequence[str]) -> list[str]:
-    """What tells the paths apart: runs/a/predictions.csv and runs/b/predictions.csv are a and b."""
-    paths = [url.split("/") for url in urls]
-    start = min(
-        len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)))), min(map(len, paths)) - 1
-    )
-    parts = [path[start:] for path in paths]
-    if len({path[-1] for path in parts}) == 1 and min(map(len, parts)) > 1:
-        names = ["/".join(path[:-1]) for path in parts]
-    else:
-        names = [os.path.splitext("/".join(path))[0] for path in parts]
-    return names if len(set(names)) == len(names) else [f"{'/'.join(path)} ({n})" for n, path in enumerate(parts, 1)]

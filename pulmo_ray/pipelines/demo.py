@@ -1,31 +1,36 @@
-"""`pulmo demo`: a generated cohort -> extract -> train -> evaluate."""
+"""`pulmo demo`: two generated cohorts and a study file -> `pulmo run`."""
 
 import sys
+from dataclasses import replace
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.outcome import Outcome
-from pulmo_ray.config.train import DemoConfig
+from pulmo_ray.config.study import DemoConfig, RunConfig
 from pulmo_ray.encoders.resolve import resolve_encoders
-from pulmo_ray.pipelines.api import FUNCTIONS
-from pulmo_ray.pipelines.runtime.session import ray_session
+from pulmo_ray.pipelines import run as study
 from pulmo_ray.slides.generate import generate_cohort
 
-_PATIENTS, _TILES, _ENCODER = 40, 16, "resnet50"
+_PATIENTS, _TILES = {"cohort": 40, "external": 12}, 16
+STUDY = """\
+out: .
+cohorts:
+  development: {slides: cohort/slides, labels: cohort/labels.csv}
+  hospital_b: {slides: external/slides, labels: external/labels.csv}
+encoders: [resnet50]
+aggregators: [mean, abmil, clam-sb]
+tasks:
+  pattern: {target: pattern, by: [site], covariates: [age]}
+"""
 
 
 def run(config: DemoConfig) -> Outcome:
-    cohort, store, result = (storage.join(config.out, name) for name in ("cohort", "store", "run"))
-    labels = storage.join(cohort, "labels.csv")
-    resolve_encoders([_ENCODER])
-    if not storage.stat(labels):
-        print(f"Generating {_PATIENTS} slides, with a glandular or a solid pattern.", file=sys.stderr)
-        generate_cohort(cohort, _PATIENTS, _TILES)
-    with ray_session():
-        print(f"Extracting features with {_ENCODER}.", file=sys.stderr)
-        extracted = FUNCTIONS["extract"](storage.join(cohort, "slides"), encoder=_ENCODER, out=store)
-        print("Cross-validating ABMIL.", file=sys.stderr)
-        trained = FUNCTIONS["train"](store, labels=labels, target="pattern", out=result)
-    FUNCTIONS["evaluate"](storage.join(result, "predictions.csv"), out=config.out)
-    lines = [extracted.summary, trained.summary, f"Report:      {storage.join(config.out, 'report.html')}"]
-    lines.append("The cohort is generated: its score shows that the pipeline works, and nothing about patients.")
-    return Outcome("\n".join(lines), trained.table, extracted.failures)
+    resolve_encoders(["resnet50"])
+    for seed, (name, patients) in enumerate(_PATIENTS.items()):
+        if not storage.stat(storage.join(config.out, name, "labels.csv")):
+            print(f"Generating {patients} slides, with a glandular or a solid pattern.", file=sys.stderr)
+            generate_cohort(storage.join(config.out, name), patients, _TILES, seed=seed)
+    if not storage.stat(url := storage.join(config.out, "study.yaml")):
+        storage.write(url, STUDY.encode())
+    outcome = study.run(RunConfig(study=url, out=config.out))
+    caveat = "The cohorts are generated: their scores show that the pipeline works, and nothing about patients."
+    return replace(outcome, summary=f"{caveat}\n{outcome.summary}")

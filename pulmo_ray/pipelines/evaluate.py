@@ -1,5 +1,6 @@
 """`pulmo evaluate`: predictions -> subgroups and thresholds -> tables -> page."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import pandas as pd
@@ -14,7 +15,7 @@ from pulmo_ray.config.options import flag
 from pulmo_ray.config.stats import EvaluateConfig
 from pulmo_ray.pipelines.runtime.tasks import mapper
 from pulmo_ray.report.evaluation import evaluation_sections, method
-from pulmo_ray.report.page import write_page
+from pulmo_ray.report.page import Section, write_page
 from pulmo_ray.stats import curves, operating
 from pulmo_ray.stats.alignment import aligned
 from pulmo_ray.stats.metrics import calls_of, statistic_of
@@ -28,8 +29,24 @@ _HEADERS = (
 )
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    tables: Tables
+    lead: str
+    notes: list[str]
+    sections: list[Section]
+
+
 def run(config: EvaluateConfig) -> Outcome:
-    found, table, notes = read_predictions(config.predictions, config.patient_col)
+    found = evaluation(config, config.patient_col)
+    page = write_page(config.out, "Evaluation", [found.lead], found.notes, found.sections)
+    lines = [found.lead, *found.notes, f"Metrics: {storage.join(config.out, 'metrics.csv')}", f"Report:  {page}"]
+    return Outcome("\n".join(lines), found.tables["metrics"])
+
+
+def evaluation(config: EvaluateConfig, patient_col: str | None = None) -> Evaluation:
+    """Write the tables. `patient_col` is that of the predictions."""
+    found, table, notes = read_predictions(config.predictions, patient_col)
     members, remarks = subgroups(found, table, config)
     groups = {ALL: found} | {name: found.rows(rows) for name, rows in members.items()}
     notes += remarks
@@ -52,11 +69,8 @@ def run(config: EvaluateConfig) -> Outcome:
         notes.append(f"A case is called {found.classes[index]} at a probability of {threshold:g} or more.")
 
     _write(tables, config)
-    lead = headline_text(tables["metrics"])
     sections = list(evaluation_sections(tables, method(resampler, found.folds), positive))
-    page = write_page(config.out, "Evaluation", [lead], notes, sections)
-    lines = [lead, *notes, f"Metrics: {storage.join(config.out, 'metrics.csv')}", f"Report:  {page}"]
-    return Outcome("\n".join(lines), tables["metrics"])
+    return Evaluation(tables, headline_text(tables["metrics"]), notes, sections)
 
 
 def _positive(found: Predictions, config: EvaluateConfig) -> str | None:

@@ -52,7 +52,7 @@ def run(config: ImportConfig) -> Outcome:
                 _record(ledger, slide, result, attempts[slide.slide_id])
                 bar.update()
     finally:
-        save_all(store, [ledger])
+        save_all([ledger])
     table = slide_table((slide.slide_id, name, ledger.entries[slide.slide_id]) for slide in slides)
     failed = table[table["status"] == "failed"]
     summary = f"{name}: {tally(table)}\nFeatures: {store.url}\nSlides:   {storage.join(store.url, 'slides.csv')}"

@@ -15,7 +15,7 @@ _NAMES = {"auc": "AUC", "ppv": "PPV", "npv": "NPV", "f1": "F1", "c_index": "C-in
 _MAX_DRAWN_CLASSES = 20
 
 
-def _name(metric: str) -> str:
+def metric_name(metric: str) -> str:
     return _NAMES.get(metric, metric.capitalize())
 
 
@@ -32,7 +32,7 @@ def _with_thresholds(table: pd.DataFrame) -> pd.DataFrame:
 
 def _wide(table: pd.DataFrame, rows: list[str], texts: list[str]) -> pd.DataFrame:
     """A column for each metric."""
-    long = table[rows].assign(metric=table["metric"].map(_name), text=texts)
+    long = table[rows].assign(metric=table["metric"].map(metric_name), text=texts)
     return long.groupby([*rows, "metric"], sort=False, dropna=False)["text"].first().unstack(sort=False).reset_index()
 
 
@@ -64,7 +64,7 @@ def evaluation_sections(tables: dict[str, pd.DataFrame], method: str, positive: 
     groups = tables["metrics"][tables["metrics"]["class"] == OVERALL]
     if groups["group"].nunique() > 1:
         main = groups[groups["metric"] == groups["metric"].iloc[0]]
-        label = f"{_name(main['metric'].iloc[0])} (95% CI)"
+        label = f"{metric_name(main['metric'].iloc[0])} (95% CI)"
         names = [f"{group} (n = {n:,})" for group, n in zip(main["group"], main["n"], strict=True)]
         drawn = figures.forest(names, main[["value", "low", "high"]].to_numpy(), label, None)
         table = _wide(groups, ["group", "n", "patients"], with_intervals(groups))
@@ -108,7 +108,7 @@ def _curve_sections(tables: dict[str, pd.DataFrame], scores: pd.DataFrame, posit
     if "triage" in tables:
         rows = _with_thresholds(tables["triage"])
         values = np.where(rows["value"].notna(), with_intervals(rows), "")
-        table = rows.assign(metric=rows["metric"].map(_name), value=values).drop(columns=["low", "high"])
+        table = rows.assign(metric=rows["metric"].map(metric_name), value=values).drop(columns=["low", "high"])
         text = (
             "A bar is met by the lower confidence bound. PPV clears cases from the threshold up, and NPV from it down."
         )
@@ -129,7 +129,7 @@ def comparison_sections(table: pd.DataFrame, method: str) -> Iterator[Section]:
     for metric, rows in table.groupby("metric", sort=False):
         overall = rows[(rows["class"] == OVERALL) & (rows["test"] == "bootstrap")]
         names = [f"{a} − {b}" for a, b in zip(overall["a"], overall["b"], strict=True)]
-        label = f"Difference in {_name(metric)} (95% CI)"
+        label = f"Difference in {metric_name(metric)} (95% CI)"
         drawn = figures.forest(names, overall[["difference", "low", "high"]].to_numpy(), label, 0)
         rows = rows.sort_values("class", key=lambda classes: classes != OVERALL, kind="stable")
         shown = rows[["a", "b", "class", "test", "value_a", "value_b"]].assign(
@@ -138,4 +138,6 @@ def comparison_sections(table: pd.DataFrame, method: str) -> Iterator[Section]:
             p_adjusted=rows["p_adjusted"].map(p_text),
             note=rows["note"],
         )
-        yield Section(_name(metric), method, shown, [Picture(f"difference_{metric}", "Overall, by bootstrap.", drawn)])
+        yield Section(
+            metric_name(metric), method, shown, [Picture(f"difference_{metric}", "Overall, by bootstrap.", drawn)]
+        )

@@ -166,3 +166,23 @@ def bars(axes: Axes, names: Sequence[str], ends: np.ndarray, label: str) -> None
     axes.hlines(places, ends[:, 1], ends[:, 2], color="black", linewidth=1)
     axes.set_yticks(places, names)
     axes.set(xlabel=label, ylim=(len(names) - 0.4, -0.6))
+
+
+@_svg
+def grid(axes: Axes, cells: pd.DataFrame) -> None:
+    """A shaded table. Its darkest and lightest are at least 0.1 apart, so that noise does not look like a finding."""
+    values = cells.to_numpy(float)
+    top = np.nanmax(values, initial=0)
+    bottom = min(np.nanmin(values, initial=1), top - 0.1)
+    axes.figure.set_size_inches(1.4 + 1.1 * values.shape[1], 1.2 + 0.3 * len(values))  # type: ignore[union-attr]
+    across, down = (np.arange(count + 1) - 0.5 for count in values.shape[::-1])
+    axes.pcolormesh(across, down, values, cmap="Blues", vmin=bottom, vmax=top, edgecolors="white")
+    for (row, column), value in np.ndenumerate(values):
+        colour = "white" if value > bottom + 0.55 * (top - bottom) else "black"
+        axes.text(column, row, f"{value:.3f}".replace("nan", "–"), ha="center", va="center", color=colour)
+    names = [_short(name.removeprefix("timm-"), 22) for name in cells.columns]
+    axes.set_xticks(range(len(names)), names, rotation=25, ha="right", rotation_mode="anchor")
+    axes.set_yticks(range(len(cells)), cells.index)
+    axes.set(xlim=(-0.5, len(names) - 0.5), ylim=(len(cells) - 0.5, -0.5))
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0)

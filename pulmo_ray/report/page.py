@@ -1,10 +1,12 @@
 """One self-contained HTML page. Every text is escaped, and every picture is an image that can run no script."""
 
 import base64
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 import pandas as pd
@@ -29,11 +31,24 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Linked:
+    """A picture in a file beside the page, for pages with too many to hold."""
+
+    path: str
+    caption: str
+
+    @property
+    def source(self) -> str:
+        return f"./{quote(self.path)}"
+
+
+@dataclass(frozen=True)
 class Section:
     title: str
     text: str = ""
     table: pd.DataFrame | None = None
-    pictures: list[Picture] = field(default_factory=list)
+    pictures: Sequence[Picture | Linked] = ()
+    level: int = 2
 
 
 def p_text(p: float) -> str:
@@ -54,7 +69,7 @@ def write_page(folder: str, title: str, lead: list[str], notes: list[str], secti
         storage.join(folder, "figures", f"{picture.name}.svg"): picture.data
         for section in sections
         for picture in section.pictures
-        if picture.kind == "svg+xml"
+        if isinstance(picture, Picture) and picture.kind == "svg+xml"
     }
     for url, data in figures.items():
         storage.write(url, data)

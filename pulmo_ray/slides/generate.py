@@ -79,5 +79,6 @@ def generate_cohort(folder: str, patients: int, tiles: int, mpp: float = 0.5, se
         kind, slide_id, buffer = ("glandular", "solid")[patient % 2], f"G{patient:03d}-1", io.BytesIO()
         write_svs(buffer, paint_slide(rng, round(tiles * rng.uniform(0.8, 1.2)), kind, mpp), mpp)
         storage.write(storage.join(folder, "slides", f"{slide_id}.svs"), buffer.getvalue())
-        rows.append({"slide_id": slide_id, "patient_id": f"G{patient:03d}", "pattern": kind})
+        clinical = {"site": "AB"[patient // 2 % 2], "age": int(rng.normal(62 + 5 * (patient % 2), 9))}
+        rows.append({"slide_id": slide_id, "patient_id": f"G{patient:03d}", "pattern": kind} | clinical)
     write_csv(storage.join(folder, "labels.csv"), pd.DataFrame(rows))

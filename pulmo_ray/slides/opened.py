@@ -52,6 +52,11 @@ class OpenedSlide:
             return read_mask(self._mask_path, self.slide, self.scale[0]), None
         return find_tissue(self.overview, self.settings)
 
+    def use(self, settings: TissueSettings) -> None:
+        if settings != self.settings:
+            self.settings = settings
+            vars(self).pop("masks", None)
+
     def grid(self, tile_px: int, level: int) -> TileGrid:
         return lay_grid(self.slide, self.masks[0], tile_px, level, self.settings.min_tissue)
 

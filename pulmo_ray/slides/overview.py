@@ -23,8 +23,9 @@ class Overview:
     mpp: float
 
 
-def read_overview(slide: Slide, mpp: float) -> Overview:
-    step = max(OVERVIEW_MPP / mpp, 1)
+def read_overview(slide: Slide, mpp: float, step: float | None = None) -> Overview:
+    """`step` is the level-0 pixels to each of its own, where that is not to follow from the scale."""
+    step = max(step or OVERVIEW_MPP / mpp, 1)
     width, height = (max(round(side / step), 1) for side in slide.size)
     overview = Overview(np.full((height, width, 3), 255, np.uint8), np.zeros((height, width), bool), mpp * step)
     x, y, across, down = slide.bounds or (0, 0, *slide.size)

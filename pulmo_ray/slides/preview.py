@@ -1,22 +1,41 @@
 """Pictures of what was found on a slide. They come from the scan itself, never from its label or macro image."""
 
+import hashlib
 import io
+from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from scipy import ndimage
+
+from pulmo_ray.base import storage
 
 _SIDES = (1024, 220)
 _OUTLINE, _INK = (0, 150, 60), (255, 210, 0)
 
 
-def _encoded(image: Image.Image, kind: str) -> bytes:
-    image.save(buffer := io.BytesIO(), kind)
+def _encoded(image: Image.Image, kind: str, **options: Any) -> bytes:
+    image.save(buffer := io.BytesIO(), kind, **options)
     return buffer.getvalue()
 
 
+def _seal(image: Image.Image) -> str:
+    return hashlib.sha256(image.tobytes()).hexdigest()
+
+
 def mask_png(mask: np.ndarray) -> bytes:
-    return _encoded(Image.fromarray(mask.astype(np.uint8) * 255), "PNG")
+    """It holds a hash of its own pixels, by which an edit shows."""
+    image, facts = Image.fromarray(mask.astype(np.uint8) * 255), PngImagePlugin.PngInfo()
+    facts.add_text("pulmo", _seal(image))
+    return _encoded(image, "PNG", pnginfo=facts)
+
+
+def is_as_written(url: str) -> bool:
+    try:
+        image = Image.open(io.BytesIO(storage.read(url)))
+        return image.info.get("pulmo") == _seal(image)
+    except (OSError, Image.DecompressionBombError):
+        return False
 
 
 def previews(pixels: np.ndarray, tissue: np.ndarray, ink: np.ndarray | None) -> list[bytes]:

@@ -40,8 +40,12 @@ class Source:
         return hashlib.sha256(repr((versions, self.mpp, self.fallback_mpp)).encode()).hexdigest()[:24]
 
 
-def find_slides(options: SlideOptions) -> tuple[list[Source], list[str]]:
-    """The slides, and notes on files that were passed over."""
+class NoSlides(InputError):
+    """A folder holds no slides yet. In a bucket, an empty folder and a missing one are the same."""
+
+
+def list_slides(options: SlideOptions) -> tuple[list[Source], list[str]]:
+    """The slides, whatever their ids, and notes on files that were passed over."""
     url = options.slides
     notes: list[str] = []
     file = storage.stat(url)
@@ -53,11 +57,29 @@ def find_slides(options: SlideOptions) -> tuple[list[Source], list[str]]:
         sources, notes = _from_folder(url, take_pictures=options.mpp is not None, masks=options.masks)
     if len(sources) > MAX_SLIDES:
         raise InputError(f"{url} has {len(sources):,} slides; the limit is {MAX_SLIDES:,} a run. Divide them.")
-    for source in sources:
-        if not is_file_name(source.slide_id):
-            raise InputError(f"{source.url}: the id '{source.slide_id}' cannot name a file. Choose another slide_id.")
     masks = _masks(options.masks, sources) if options.masks else {}
     return [replace(s, fallback_mpp=options.mpp, mask=s.mask or masks.get(s.slide_id)) for s in sources], notes
+
+
+def find_slides(options: SlideOptions) -> tuple[list[Source], list[str]]:
+    sources, notes = list_slides(options)
+    for source in sources:
+        require_usable_id(source)
+    return sources, notes
+
+
+def require_usable_id(source: Source) -> None:
+    if not is_file_name(source.slide_id):
+        raise InputError(f"{source.url}: the id '{source.slide_id}' cannot name a file. Choose another slide_id.")
+
+
+def source_at(path: str) -> Source:
+    """The slide in a file or a DICOM folder. It has no files if there is none."""
+    if file := storage.stat(path):
+        return _from_file(file)
+    if series := [file for file in storage.list_files(path) if _is_dicom(file)]:
+        return _from_dicom_folder(path, series)
+    return Source(slide_id_of(path), path, ())
 
 
 def collisions(sources: list[Source]) -> list[list[Source]]:
@@ -71,6 +93,11 @@ def collisions(sources: list[Source]) -> list[list[Source]]:
 def describe_collision(group: list[Source]) -> str:
     paths = some(source.url for source in group)
     return f"the id '{group[0].slide_id}' collides: {paths}. Rename one, or give each a slide_id in a manifest"
+
+
+def require_distinct(sources: list[Source], where: str) -> None:
+    if groups := collisions(sources):
+        raise InputError(f"In {where}, {describe_collision(groups[0])}.")
 
 
 def _is_dicom(file: File) -> bool:
@@ -95,7 +122,9 @@ def _from_dicom_folder(folder: str, files: list[File]) -> Source:
 def _from_folder(folder: str, take_pictures: bool, masks: str | None) -> tuple[list[Source], list[str]]:
     files = storage.list_files(folder)
     if not files and not os.path.isdir(folder):
-        raise InputError(f"{folder}: no such file or folder. Check the path.")
+        raise (NoSlides if storage.is_remote(folder) else InputError)(
+            f"{folder}: no such file or folder. Check the path."
+        )
     files = [file for file in files if masks in (None, folder) or not file.url.startswith(f"{masks}/")]
     mirax = {file.url[: -len(".mrxs")] for file in files if file.url.lower().endswith(".mrxs")}
     sources, pictures, series = [], [], defaultdict(list)
@@ -113,7 +142,7 @@ def _from_folder(folder: str, take_pictures: bool, masks: str | None) -> tuple[l
     scans = {source.slide_id for source in sources}
     taken = [p for p in pictures if not scans or (take_pictures and not _named_after(p.slide_id, scans))]
     if not sources and not taken:
-        raise InputError(f"{folder} holds no slides. Known extensions: {' '.join(SLIDE_SUFFIXES + PICTURE_SUFFIXES)}")
+        raise NoSlides(f"{folder} holds no slides. Known extensions: {' '.join(SLIDE_SUFFIXES + PICTURE_SUFFIXES)}")
     passed = len(pictures) - len(taken)
     notes = [f"Passed over {passed} PNG or JPEG files beside the slides; list them in a manifest to use them."]
     return sorted(sources + taken, key=lambda source: source.url), notes if passed else []
@@ -131,13 +160,6 @@ def _from_manifest(url: str) -> list[Source]:
         if storage.is_remote(path) or path.startswith(("/", "~")):
             return storage.absolute(path)
         return storage.absolute(storage.join(storage.parent(url), path.replace("\\", "/").removeprefix("./")))
-
-    def source_at(path: str) -> Source:
-        if file := storage.stat(path):
-            return _from_file(file)
-        if series := [file for file in storage.list_files(path) if _is_dicom(file)]:
-            return _from_dicom_folder(path, series)
-        return Source(slide_id_of(path), path, ())
 
     path_column = table.require(*_PATH_COLUMNS)
     with ThreadPoolExecutor(32) as pool:

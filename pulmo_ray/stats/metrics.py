@@ -46,7 +46,7 @@ def running(weights: np.ndarray) -> np.ndarray:
     return sums
 
 
-def _auc_size(auc: np.ndarray, positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
+def auc_size(auc: np.ndarray, positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
     """AUC (1 - AUC) over its variance, in Newcombe's (2006) form of Hanley and McNeil's."""
     spread = (1 - auc) / (2 - auc) + auc / (1 + auc)
     return positives * negatives / (1 + np.maximum((positives + negatives) / 2 - 1, 0) * spread)
@@ -117,7 +117,7 @@ class ClassMetrics:
         found = {name: (ratio(*parts), parts[1]) for name, parts in fractions.items() if name in self._metrics}
         if "auc" in self._metrics:
             auc = np.stack([ranking.auc(weights) for ranking in self._rankings])
-            found["auc"] = auc, _auc_size(auc, positives, total - positives)
+            found["auc"] = auc, auc_size(auc, positives, total - positives)
         if "brier" in self._metrics:
             found["brier"] = ratio(self._errors @ weights, total), total
         values, sizes = np.stack([found[name] for name in self._metrics], axis=1)
@@ -190,7 +190,7 @@ class Concordance:
         """As for an AUC between the events and all rows, and no more than there are pairs."""
         column = weights[:, None]
         events = weights[self._order[self._events]].sum(keepdims=True)
-        return np.minimum(_auc_size(self(column)[0], events, column.sum(axis=0)), self._pairs(column))
+        return np.minimum(auc_size(self(column)[0], events, column.sum(axis=0)), self._pairs(column))
 
 
 def statistic_of(

@@ -22,6 +22,15 @@ def youden_thresholds(found: Classified) -> dict[int, float]:
     return {index: float(threshold) for index, threshold in enumerate(fitted) if np.isfinite(threshold)}
 
 
+def midway_thresholds(found: Classified) -> dict[int, float]:
+    """Youden's, each moved halfway to the next lower score: the same calls here, and a margin for new cases."""
+    moved = {}
+    for index, threshold in youden_thresholds(found).items():
+        lower = found.probability[found.probability[:, index] < threshold, index]
+        moved[index] = float(threshold + lower.max()) / 2 if len(lower) else threshold
+    return moved
+
+
 def operating_points(
     found: Classified, resampler: Resampler, folds: int, fixed: Mapping[int, float] | None
 ) -> pd.DataFrame:

@@ -1,11 +1,12 @@
 """The metrics table: every metric with its interval, pooled and over folds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.predictions import OVERALL, Predictions
+from pulmo_ray.base.predictions import OVERALL, Predictions, Survival
 from pulmo_ray.stats.metrics import WHY_UNDEFINED, Statistic, point, ratio, statistic_of
 from pulmo_ray.stats.resampling import Resampler, estimate, fold_allowance, variance
 
@@ -28,16 +29,39 @@ def score_table(
     undefined = table["value"].isna()
     notes = table["metric"].map(WHY_UNDEFINED).where(undefined).radd("Undefined: ").fillna("")
     left_out = undefined.groupby(table["metric"]).transform("sum")
-    partial = (table["class"] == OVERALL) & ~undefined & (left_out > 0)
-    notes[partial] = [f"The mean leaves out {count} undefined classes" for count in left_out[partial]]
+    is_partial = (table["class"] == OVERALL) & ~undefined & (left_out > 0)
+    notes[is_partial] = [f"The mean leaves out {count} undefined classes" for count in left_out[is_partial]]
     if folds > 1:
-        parts = [found.rows(rows) for rows in pd.Series(found.fold).groupby(found.fold).indices.values()]
-        by_fold = np.column_stack([point(make(part), len(part)) for part in parts])
-        defined = np.isfinite(by_fold).sum(axis=1)
-        table["fold_mean"], table["fold_sd"] = ratio(np.nansum(by_fold, axis=1), defined), np.sqrt(variance(by_fold))
+        table["fold_mean"], table["fold_sd"], defined = _by_fold(found, make)
         some_folds = (defined < folds) & (notes == "").to_numpy()
         notes[some_folds] = [f"Defined in {count} of {folds} folds" for count in defined[some_folds]]
     return table.assign(n=len(found), patients=found.patients, note=notes)
+
+
+def _by_fold(found: Predictions, make: Callable[..., Statistic]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each quantity's mean and SD, and the number of folds in which it is defined."""
+    parts = [found.rows(rows) for rows in pd.Series(found.fold).groupby(found.fold).indices.values()]
+    values = np.column_stack([point(make(part), len(part)) for part in parts])
+    defined = np.isfinite(values).sum(axis=1)
+    return ratio(np.nansum(values, axis=1), defined), np.sqrt(variance(values)), defined
+
+
+def over_folds(found: Predictions, metrics: Sequence[str]) -> pd.DataFrame:
+    """The overall metrics' `fold_mean` and `fold_sd`."""
+    make = partial(statistic_of, metrics=metrics)
+    mean, sd, _ = _by_fold(found, make)
+    table = pd.DataFrame(make(found).keys, columns=["metric", "class"]).assign(fold_mean=mean, fold_sd=sd)
+    return table[table["class"] == OVERALL].drop(columns="class")
+
+
+def headline_metric(found: Predictions) -> str:
+    return "c_index" if isinstance(found, Survival) else "auc"
+
+
+def headline_estimate(found: Predictions, resampler: Resampler) -> tuple[float, float, float]:
+    """Macro AUC or the C-index, and its interval."""
+    scores = estimate(statistic_of(found, ["auc"]), found.cluster, resampler, fold_allowance(found.folds))
+    return scores.value[-1], scores.low[-1], scores.high[-1]
 
 
 def stack_groups(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:

@@ -58,7 +58,8 @@ import resource, numpy as np
 from pulmo_ray.base.devices import prepare_process
 from pulmo_ray.base.records import Bag
 from pulmo_ray.mil.interface import Lesson
-from pulmo_ray.mil.model import Architecture, Model
+from pulmo_ray.mil.card import Architecture
+from pulmo_ray.mil.model import Model
 prepare_process(2)
 model = Model(Architecture(aggregator="hila", settings={}, width=1024, outputs=2, task="classification"))
 model.net.begin_stage(1)

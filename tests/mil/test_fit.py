@@ -9,8 +9,8 @@ from sklearn.metrics import roc_auc_score
 from pulmo_ray.base.records import Bag
 from pulmo_ray.config.train import FitOptions
 from pulmo_ray.mil import fit as fitting
+from pulmo_ray.mil.card import Architecture
 from pulmo_ray.mil.fit import Fit, FoldTask
-from pulmo_ray.mil.model import Architecture
 from pulmo_ray.mil.progress import Progress
 from pulmo_ray.mil.registry import AGGREGATORS
 from tests.support import classified, survival

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from pulmo_ray.pipelines.compare import short_names
+from pulmo_ray.base.names import short_names
 from pulmo_ray.pipelines.runtime import tasks
 from tests.support import random_classified, read_csv, survival
 

@@ -17,9 +17,10 @@ from pulmo_ray.base.cache import cache_home
 from pulmo_ray.config.slides import SlideOptions
 from pulmo_ray.encoders.resolve import resolve_encoders
 from pulmo_ray.features.store import Store
-from pulmo_ray.pipelines.extract import driver, plan
+from pulmo_ray.pipelines.extract import extraction, plan
 from pulmo_ray.pipelines.extract.workers import EncodeTiles, read_job
-from pulmo_ray.pipelines.runtime.resources import Node, plan_layout
+from pulmo_ray.pipelines.runtime.nodes import Node, Workers
+from pulmo_ray.pipelines.runtime.resources import plan_layout
 from pulmo_ray.slides.cucim_reader import CucimReader
 from pulmo_ray.slides.generate import write_svs
 from pulmo_ray.slides.sources import find_slides
@@ -128,7 +129,7 @@ def test_a_slide_that_always_crashes_its_worker_fails_alone(extract, clean, tmp_
         yield from read_job(job, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(driver, "read_job", crashing)
+        patch.setattr(extraction, "read_job", crashing)
         assert "a.b.1: its worker crashed 3 times" in extract(clean / "slides", status=1).err
     assert len(list(tmp_path.glob("crash-*"))) == 3
     before = versions(tmp_path / "store")
@@ -153,10 +154,10 @@ def test_killed_workers_and_split_slides_change_nothing(extract, clean, tmp_path
             die_once("encoder")
             return super().__call__(message)
 
-    monkeypatch.setattr(driver, "read_job", reading)
-    monkeypatch.setattr(driver, "EncodeTiles", Encoding)
-    monkeypatch.setattr(driver, "_MESSAGE_TILES", {"cpu": 3, "cuda": 3})
-    monkeypatch.setattr(driver, "divide", lambda jobs, _: plan.divide(jobs, 6))
+    monkeypatch.setattr(extraction, "read_job", reading)
+    monkeypatch.setattr(extraction, "EncodeTiles", Encoding)
+    monkeypatch.setattr(extraction, "_MESSAGE_TILES", {"cpu": 3, "cuda": 3})
+    monkeypatch.setattr(extraction, "divide", lambda jobs, _: plan.divide(jobs, 6))
     monkeypatch.setattr(plan, "_MIN_PART_BYTES", 1)
     extract(clean / "slides")
     assert (tmp_path / "reader").exists() and (tmp_path / "encoder").exists()
@@ -172,7 +173,7 @@ def test_resume_redoes_exactly_what_changed(extract, clean, tmp_path, monkeypatc
     extract(slides)
     assert [name for name in IDS if versions(store)[name] != before[name]] == ["007"]
     assert list(read_csv(store / "slides.csv")["tiles"]) == [5, 12, 12]
-    monkeypatch.setattr(driver, "ray_session", None)
+    monkeypatch.setattr(extraction, "ray_session", None)
     assert "Nothing new" in extract(slides).out
     assert "tile_um is 128.0 there, not 200.0" in extract(slides, "--tile-um", 200, status=2).err
     make_slide(tmp_path / "hospital_b/007.svs", seed=4)
@@ -214,6 +215,6 @@ def test_two_encoders_cost_one_decode(extract, clean, tmp_path, monkeypatch):
 @pytest.mark.parametrize("cpus", [1, 2, 16, 96])
 @pytest.mark.parametrize("weights", [1e8, 4.5e9])
 def test_encoders_always_leave_a_reader_room(cpus, weights):
-    layout = plan_layout([Node(cpus, 0, 32e9)], "cpu", weights, 1e12, remote=False)
+    layout = plan_layout(Workers("cpu", [Node(cpus, 0, 32e9)]), weights, 1e12, remote=False)
     assert layout.encoders * layout.cpus + layout.reader_cpus <= cpus
     assert layout.encoders * layout.threads > cpus / 2

@@ -14,8 +14,9 @@ from pulmo_ray.base import storage
 from pulmo_ray.base.records import Bag
 from pulmo_ray.features.bags import Bags
 from pulmo_ray.mil.aggregators.chief import Chief
-from pulmo_ray.mil.model import hash_patient, read_model
-from pulmo_ray.pipelines.train import folds
+from pulmo_ray.mil.card import hash_patient, read_folder
+from pulmo_ray.mil.model import load_model
+from pulmo_ray.pipelines.train import folds, plan
 from tests.support import read_csv, shards_of, toy_cohort, write_store
 
 
@@ -46,7 +47,8 @@ def test_predictions_are_out_of_fold_and_the_model_reproduces_them(run):
         and auc > 0.95
     )
 
-    (card, models), shards = read_model(str(run / "out/model")), shards_of(run / "store")
+    (card, files), shards = read_folder(str(run / "out/model")), shards_of(run / "store")
+    models = [load_model(card, data, "") for data in files]
     for row in predictions.itertuples():
         model = models[row.fold]
         assert model.read_out(model.logits([Bag(shards[row.sample_id].embeddings)]))[0, 1] == pytest.approx(
@@ -104,7 +106,7 @@ def test_two_workers_equal_one_with_two_bags_even_if_one_is_killed(train, tmp_pa
                 os.kill(os.getpid(), signal.SIGKILL)
             return super().__call__(sample)
 
-    monkeypatch.setattr(folds, "Bags", Fatal)
+    monkeypatch.setattr(plan, "Bags", Fatal)
     train(*flags, "--workers", 2, out=tmp_path / "two")
     assert (tmp_path / "killed").exists()
     one, two = (read_csv(tmp_path / name / "predictions.csv") for name in ("one", "two"))
@@ -140,7 +142,7 @@ def test_a_damaged_or_newer_model_is_refused(run, tmp_path):
         (tmp_path / file.name).write_bytes(file.read_bytes())
     (tmp_path / "fold_1.safetensors").write_bytes((tmp_path / "fold_0.safetensors").read_bytes())
     with pytest.raises(pulmo_ray.InputError, match=r"fold_1\.safetensors is damaged"):
-        read_model(str(tmp_path))
+        read_folder(str(tmp_path))
     (tmp_path / "model.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(pulmo_ray.InputError, match="Upgrade"):
-        read_model(str(tmp_path))
+        read_folder(str(tmp_path))

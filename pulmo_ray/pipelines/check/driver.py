@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pandas as pd
@@ -13,11 +14,14 @@ from pulmo_ray.base.tables import write_csv
 from pulmo_ray.cohort.findings import INKED, LabelCheck
 from pulmo_ray.config.slides import CheckConfig
 from pulmo_ray.pipelines.check.workers import Look, look_at
+from pulmo_ray.pipelines.runtime.nodes import find_workers
+from pulmo_ray.pipelines.runtime.paths import require_visible
 from pulmo_ray.pipelines.runtime.progress import progress_bar
 from pulmo_ray.pipelines.runtime.resources import readers_alone
 from pulmo_ray.pipelines.runtime.session import ray_session
 from pulmo_ray.pipelines.runtime.stream import CRASHED, stream
 from pulmo_ray.report.page import Picture, Section, write_page
+from pulmo_ray.slides.preview import is_as_written
 from pulmo_ray.slides.sources import Source, collisions, describe_collision, find_slides
 
 _COLUMNS = [
@@ -33,6 +37,7 @@ def run(config: CheckConfig) -> Outcome:
     if config.masks == storage.join(config.out, "masks"):
         raise InputError(f"--masks {config.masks} would be overwritten. Use another --out.")
     storage.require_writable(config.out)
+    _require_unedited_masks(config.out)
     rows = []
     sheet: list[Picture] = []
     for name, look in _looks(sources, config):
@@ -71,6 +76,14 @@ def run(config: CheckConfig) -> Outcome:
     return Outcome("\n".join(lines), table, failures)
 
 
+def _require_unedited_masks(out: str) -> None:
+    with ThreadPoolExecutor(16) as pool:
+        urls = [file.url for file in storage.list_files(storage.join(out, "masks")) if file.url.endswith(".png")]
+        edited = [url for url, ours in zip(urls, pool.map(is_as_written, urls), strict=True) if not ours]
+    if edited:
+        raise InputError(f"These masks were edited, and would be overwritten: {some(edited, 3)}. Use another --out.")
+
+
 def _looks(sources: list[Source], config: CheckConfig) -> Iterator[tuple[str, Look]]:
     """Each slide's look, with the name for its pictures: its id, numbered where ids collide."""
     left: dict[Source, str] = {}
@@ -81,6 +94,8 @@ def _looks(sources: list[Source], config: CheckConfig) -> Iterator[tuple[str, Lo
         left.setdefault(source, source.slide_id + f" ({count})" * (count > 1))
     remote = any(storage.is_remote(source.url) for source in sources)
     with ray_session(config.address), progress_bar("check", "slides", len(left)) as bar:
+        find_workers("cpu")
+        require_visible(file for source in sources for file in source.files)
         for look in stream(lambda: list(left), partial(look_at, config=config), readers_alone(remote)):
             if look.source in left:
                 bar.update()

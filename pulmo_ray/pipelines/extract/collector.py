@@ -1,7 +1,7 @@
 """The driver's end of the stream: join each slide's pieces, publish its shards, and keep the books."""
 
 import time
-from collections import deque
+from collections import Counter, defaultdict, deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -21,6 +21,7 @@ _SAVE_EVERY_S = 5
 class Collector:
     def __init__(self, jobs: list[Job], ledgers: dict[str, Ledger]) -> None:
         self.encoded = 0
+        self.seconds: dict[str, Counter[str]] = defaultdict(Counter)
         self._jobs = {job.source.slide_id: job for job in jobs}
         self._ledgers = ledgers
         self._open = {(job.source.slide_id, name) for job in jobs for name in job.known}
@@ -56,6 +57,7 @@ class Collector:
             self._end(key, Entry(status="failed", reason=reason))
 
     def take(self, message: Message) -> None:
+        self.seconds[message.slide_id].update(message.seconds)
         for name, verdict in message.verdicts.items():
             if (message.slide_id, name) in self._open:
                 self._end((message.slide_id, name), verdict)
@@ -107,5 +109,5 @@ class Collector:
     def _save(self) -> None:
         """Saving takes at most a fiftieth of the time, however large the store."""
         started = time.monotonic()
-        save_all(next(iter(self._ledgers.values())).store, self._ledgers.values())
+        save_all(self._ledgers.values())
         self._next_save = time.monotonic() + max(_SAVE_EVERY_S, 50 * (time.monotonic() - started))

@@ -1,7 +1,9 @@
 """The two stages that run on Ray's workers, and the messages that they send."""
 
+import importlib
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -14,6 +16,7 @@ from pulmo_ray.encoders.resolve import Encoder
 from pulmo_ray.features.assembly import Piece
 from pulmo_ray.features.ledger import Entry
 from pulmo_ray.pipelines.extract.plan import Job
+from pulmo_ray.pipelines.runtime.resources import Layout
 from pulmo_ray.pipelines.runtime.shipping import Shipment
 
 if TYPE_CHECKING:
@@ -22,13 +25,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Message:
-    """News of one slide, per encoder: a `verdict` that ends it, or a piece of it, first as tiles, then encoded."""
+    """News of one slide, per recipe: a `verdict` that ends it, or a piece of it, first as tiles, then encoded.
+
+    `seconds` is what each stage spent on this message.
+    """
 
     slide_id: str
     verdicts: dict[str, Entry] = field(default_factory=dict)
     pieces: dict[str, Piece] = field(default_factory=dict)
     tiles: dict[str, np.ndarray] = field(default_factory=dict)
     encoded: dict[str, tuple[np.ndarray, str]] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
 
 
 def read_job(
@@ -42,14 +49,24 @@ def read_job(
     tissue = next(iter(wanted.values())).tissue
     assert tissue
     reader = mpp = None
+    started = time.perf_counter()
     try:
         with opened(job.source, tissue, cache_gb) as slide:
             reader = slide.slide.reader
             mpp = slide.scale[0]
-            yield from _read_slide(slide, job, wanted, batch, exact)
+            for message in _read_slide(slide, job, wanted, batch, exact):
+                yield replace(message, seconds={"read" if message.tiles else "tissue": time.perf_counter() - started})
+                started = time.perf_counter()
     except SlideError as error:
         verdict = Entry(status="failed", reason=str(error), reader=reader, mpp=mpp)
         yield Message(job.source.slide_id, dict.fromkeys(wanted, verdict))
+
+
+def warm_reader(read: Callable[[Job], Iterator[Message]]) -> Callable[[Job], Iterator[Message]]:
+    """Import now what the first slide would wait for."""
+    importlib.import_module("pulmo_ray.slides.tiles")
+    importlib.import_module("pulmo_ray.slides.opened")
+    return read
 
 
 def _read_slide(
@@ -68,16 +85,18 @@ def _read_slide(
             yield Message(slide_id, {name: Entry(status="done")})
             continue
         try:
-            groups[tile_geometry(slide, mpp, recipe.tile_um, recipe.transform.resize)][name] = recipe
+            groups[*tile_geometry(slide, mpp, recipe.tile_um, recipe.transform.resize), recipe.tissue][name] = recipe
         except SlideError as error:
             yield Message(slide_id, {name: Entry(status="failed", reason=str(error), reader=slide.reader, mpp=mpp)})
 
-    for (tile_px, level), group in groups.items():
+    for (tile_px, level, tissue), group in groups.items():
+        opened.use(tissue)
         grid = opened.grid(tile_px, level)
         if not len(grid):
             verdict = Entry(status="empty", reason=opened.why_empty(tile_px), reader=slide.reader, mpp=mpp)
             yield Message(slide_id, dict.fromkeys(group, verdict))
             continue
+        yield Message(slide_id)  # Marks the end of the time for finding tissue.
         infos = {
             name: ShardInfo(
                 **origin.model_dump(),
@@ -103,32 +122,29 @@ def _read_slide(
 
 
 class EncodeTiles:
-    """An actor that holds every encoder of the run."""
+    """An actor that holds every encoder of the run. `shipments` are by the digest of the weights."""
 
     def __init__(
-        self,
-        encoders: list[Encoder],
-        shipments: list[Shipment],
-        device: str,
-        threads: int,
-        precision: str,
-        compile: str,
+        self, encoders: dict[str, Encoder], shipments: dict[str, Shipment], layout: Layout, precision: str, compile: str
     ) -> None:
         from pulmo_ray.base.devices import prepare_process
         from pulmo_ray.encoders.embedder import Embedder
 
-        prepare_process(threads)
-        self._weights = ExitStack()
-        files = [self._weights.enter_context(shipment.received()) for shipment in shipments]
-        encoders = [replace(encoder, files=own) for encoder, own in zip(encoders, files, strict=True)]
-        self._embedders = {encoder.spec.name: Embedder(encoder, device, precision, compile) for encoder in encoders}
+        prepare_process(layout.threads)
+        self._weights, loaded = ExitStack(), {}
+        for encoder in encoders.values():
+            if encoder.spec.name not in loaded:
+                here = replace(encoder, files=self._weights.enter_context(shipments[encoder.digest].received()))
+                loaded[encoder.spec.name] = Embedder(here, layout.device, precision, compile)
+        self._embedders = {name: loaded[encoder.spec.name] for name, encoder in encoders.items()}
 
     def __call__(self, message: Message) -> Message:
-        verdicts, encoded = dict(message.verdicts), {}
+        verdicts, encoded, started = dict(message.verdicts), {}, time.perf_counter()
         for name, tiles in message.tiles.items():
             if len(tiles):
                 try:
                     encoded[name] = (self._embedders[name](tiles), self._embedders[name].precision)
                 except SlideError as error:
                     verdicts[name] = Entry(status="failed", reason=str(error))
-        return replace(message, verdicts=verdicts, tiles={}, encoded=encoded)
+        seconds = message.seconds | {"encode": time.perf_counter() - started}
+        return replace(message, verdicts=verdicts, tiles={}, encoded=encoded, seconds=seconds)

@@ -5,7 +5,7 @@ import os
 import site
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,21 @@ _QUIET = {
 # Despite its name, 0 keeps Linux on loopback too.
 _REACHABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _private = False
+_holder: ExitStack | None = None
 
 
 def is_private() -> bool:
     """Whether the running Ray was started here, and so has one node and our disk."""
     return _private
+
+
+def is_running() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def is_cluster(address: str | None) -> bool:
+    """Whether work goes, or would go, to a Ray that was not started here."""
+    return not _private if is_running() else (address or os.environ.get("RAY_ADDRESS")) not in (None, "local")
 
 
 def private_environment() -> dict[str, str]:
@@ -66,7 +76,7 @@ def enter_worker() -> None:
 
 
 @contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
+def environment(values: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -80,17 +90,13 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def ray_session(address: str | None = None, **private_options: Any) -> Iterator[None]:
-    """Use the Ray that is running in this process, or else the cluster at `address`, or else start one."""
+def _started(address: str | None, private_options: dict[str, Any]) -> Iterator[None]:
     global _private
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        yield
-        return
     address = address or os.environ.get("RAY_ADDRESS")
-    private = address in (None, "local")
+    private = not is_cluster(address)
     if address and "://" in address:
         raise InputError(f"--address {address}: give the head's host:port, or send the command with `ray job submit`.")
-    with _environment(private_environment() if private else _QUIET), overheard():
+    with environment(private_environment() if private else _QUIET), overheard():
         import ray
         from ray._private import ray_constants
 
@@ -107,8 +113,29 @@ def ray_session(address: str | None = None, **private_options: Any) -> Iterator[
             raise InputError(f"Cannot join or start Ray ({address or 'local'}): {cause}") from error
     _private = private
     try:
-        with _environment(_QUIET):
+        with environment(_QUIET):
             yield
     finally:
         _private = False
         ray.shutdown()
+
+
+@contextmanager
+def one_session() -> Iterator[None]:
+    """Whatever Ray the first stage in this block starts or joins stays up for the later ones."""
+    global _holder
+    with ExitStack() as stack:
+        outer, _holder = _holder, _holder or stack
+        try:
+            yield
+        finally:
+            _holder = outer
+
+
+@contextmanager
+def ray_session(address: str | None = None, **private_options: Any) -> Iterator[None]:
+    """Use the Ray that is running in this process, or else the cluster at `address`, or else start one."""
+    with ExitStack() as own:
+        if not is_running():
+            (_holder or own).enter_context(_started(address, private_options))
+        yield

@@ -39,8 +39,9 @@ class Shipment:
             return
 
         def fill(folder: Path) -> None:
-            for file, reference in zip(self.files, references, strict=True):
-                ray.get(reference).tofile(folder / file.name)
+            for name, reference in zip(names, references, strict=True):
+                ray.get(reference).tofile(folder / name)
 
-        with _WEIGHTS_CACHE.hold(repr((self.digest, [file.name for file in self.files])), self.size, fill) as folder:
-            yield tuple(folder / file.name for file in self.files)
+        names = [f"{index}-{file.name}" for index, file in enumerate(self.files)]
+        with _WEIGHTS_CACHE.hold(repr((self.digest, names)), self.size, fill) as folder:
+            yield tuple(folder / name for name in names)

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from pulmo_ray.base.errors import PulmoError
-from pulmo_ray.pipelines.runtime.resources import Layout, live_nodes
+from pulmo_ray.pipelines.runtime.nodes import attempts
+from pulmo_ray.pipelines.runtime.resources import Layout
 from pulmo_ray.pipelines.runtime.session import enter_worker
 
 TRIES = 3
@@ -106,14 +107,12 @@ def stream(
     make_actor: Callable[[], Callable[[Any], Any]] | None = None,
     queue_bytes: int | None = None,
 ) -> Iterator[Any]:
-    """The messages of every unfinished item, as they come. What is unfinished afterwards has crashed every time.
-
-    Items are tried afresh after a pass in which a node was lost, so that losing one never counts against them.
-    """
+    """The messages of every unfinished item, as they come. What is unfinished afterwards has crashed every time."""
     import ray.data
 
-    while items := unfinished():
-        nodes = live_nodes().keys()
+    for _ in attempts():
+        if not (items := unfinished()):
+            return
         with _quiet_context(queue_bytes):
             rows = [{"item": pickle.dumps(item)} for item in items]
             dataset = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
@@ -144,6 +143,3 @@ def stream(
                         if isinstance(message, BaseException):
                             raise message
                         yield message
-        lost = [node for node in ray.nodes() if not node["Alive"] and node["NodeID"] in nodes]
-        if not lost:
-            return

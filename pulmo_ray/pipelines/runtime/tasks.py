@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pulmo_ray.pipelines.runtime.resources import live_nodes
-from pulmo_ray.pipelines.runtime.session import ray_session
+from pulmo_ray.pipelines.runtime.nodes import find_workers, live_nodes
+from pulmo_ray.pipelines.runtime.session import is_running, ray_session
 from pulmo_ray.stats.resampling import Mapper
 
-# Rows x classes x replicates: about ten seconds of one core.
+# Rows x classes x replicates: about ten seconds of one core. A Ray that is running repays a tenth of that.
 FAN_OUT_FROM = 4e8
 
 
@@ -27,8 +27,9 @@ def ray_map(work: Callable[[int], Any], blocks: Sequence[int]) -> list[Any]:
 
 @contextmanager
 def mapper(cells: float, address: str | None) -> Iterator[Mapper]:
-    if cells < FAN_OUT_FROM:
+    if cells < (FAN_OUT_FROM / 10 if is_running() else FAN_OUT_FROM):
         yield map
         return
     with ray_session(address):
+        find_workers("cpu")
         yield ray_map

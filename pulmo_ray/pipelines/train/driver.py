@@ -2,7 +2,6 @@
 
 import sys
 
-from pulmo_ray.base import storage
 from pulmo_ray.base.outcome import Outcome
 from pulmo_ray.config.train import TrainConfig
 from pulmo_ray.pipelines.train.plan import plan_run
@@ -10,12 +9,10 @@ from pulmo_ray.pipelines.train.plan import plan_run
 
 def run(config: TrainConfig) -> Outcome:
     plan = plan_run(config)
-    if plan.notes and sys.stderr.isatty():  # Seen now, a wrong choice of rows costs no training time.
-        print(*plan.notes, sep="\n", file=sys.stderr)
+    if plan.task.notes and sys.stderr.isatty():  # Seen now, a wrong choice of rows costs no training time.
+        print(*plan.task.notes, sep="\n", file=sys.stderr)
     # Bad input is refused before torch is imported.
-    from pulmo_ray.pipelines.train.folds import design_of, fit_folds
+    from pulmo_ray.pipelines.train.folds import fit_folds
     from pulmo_ray.pipelines.train.results import write_results
 
-    design = design_of(plan)
-    storage.require_writable(config.out)
-    return write_results(plan, design, fit_folds(plan, design, config), config)
+    return write_results(plan, fit_folds(plan, config), config)

@@ -1,68 +1,152 @@
-"""Everything that a training run settles, and can refuse, before Ray starts."""
+"""Everything that training settles, and can refuse, before Ray starts."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pulmo_ray.base import storage
+from pulmo_ray.base.documents import key_for
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.predictions import Classified, Predictions, Survival, positive_class
 from pulmo_ray.base.records import Recipe, ShardInfo
 from pulmo_ray.base.storage import File
 from pulmo_ray.cohort.cohort import Cohort, build_cohort
-from pulmo_ray.config.train import TrainConfig
-from pulmo_ray.encoders.resolve import store_name
-from pulmo_ray.features.bags import usable_shards
+from pulmo_ray.cohort.exposure import TRANSDUCTIVE, is_transductive
+from pulmo_ray.config.train import FitOptions, TaskOptions, TrainConfig
+from pulmo_ray.encoders.resolve import is_folder, resolve_encoders, store_name
+from pulmo_ray.features.bags import Bags, usable_shards
+from pulmo_ray.features.provenance import read_provenance
 from pulmo_ray.features.shard import read_width
 from pulmo_ray.features.store import Store
 from pulmo_ray.mil.registry import AGGREGATORS, find_aggregator, parse_settings
 
 
 @dataclass(frozen=True)
-class Plan:
-    """`truth` and `files` have a row for each of the cohort's samples."""
+class Features:
+    """One encoder's. `infos` and `files` have a list of slides for each of the cohort's samples."""
+
+    infos: list[list[ShardInfo]]
+    files: list[list[File]]
+    width: int
+    folder: str | None
+    transductive: bool
+    cache_gb: float
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.infos[0][0].recipe
+
+    @cached_property
+    def bags(self) -> Bags:
+        return Bags(self.files, self.cache_gb)
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        return np.array([key_for([info.model_dump_json() for info in infos]) for infos in self.infos], object)
+
+    @cached_property
+    def bag_bytes(self) -> np.ndarray:
+        return np.array([sum(file.size for file in files) for files in self.files])
+
+
+@dataclass(frozen=True)
+class Task:
+    """Samples and folds, the same for every encoder. `truth` has a row for each of the cohort's samples."""
 
     cohort: Cohort
     truth: Predictions
-    files: list[list[File]]
-    infos: dict[str, ShardInfo]
-    recipe: Recipe
-    width: int
-    aggregator: str
-    settings: dict[str, Any]
-    released: Path | None
+    features: dict[str, Features]
     positive: str | None
     notes: list[str]
 
-    def rows(self, fold: int, role: str) -> np.ndarray:
-        splits = self.cohort.splits
-        return splits.loc[(splits["fold"] == fold) & (splits["role"] == role), "sample"].to_numpy()
+    @cached_property
+    def _rows(self) -> dict[Any, np.ndarray]:
+        return {key: rows.to_numpy() for key, rows in self.cohort.splits.groupby(["fold", "role"])["sample"]}
 
-    @property
+    def rows(self, fold: int, role: str) -> np.ndarray:
+        return self._rows[fold, role]
+
+    @cached_property
     def folds(self) -> int:
         return self.cohort.splits["fold"].nunique()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One configuration, to be fitted on every fold."""
+
+    task: Task
+    features: Features
+    aggregator: str
+    settings: dict[str, Any]
+    options: FitOptions
+    released: Path | None
 
 
 def plan_run(config: TrainConfig) -> Plan:
     aggregator = find_aggregator(config.aggregator)
     settings = parse_settings(aggregator, config.setting)
-    store = Store(config.store)
-    found = store.select(store_name(config.encoder) if config.encoder else None)
-    if len(found) > 1:
-        raise InputError(f"{store.url} has the features of {some(found, 10)}. Choose one with --encoder.")
-    [(encoder, shards)] = found.items()
-    infos, notes = usable_shards(store, encoder, shards)
-    cohort = build_cohort(config, {name: info.fingerprint for name, info in infos.items()})
-    infos = {name: infos[name] for names in cohort.samples["slides"] for name in names}
-    files = [[shards[name] for name in names] for names in cohort.samples["slides"]]
-    recipe, width = next(iter(infos.values())).recipe, read_width(files[0][0].url)
-    released = _released(aggregator, config, recipe, width)
-    if aggregator == "gigapath" and (bare := [name for name, info in infos.items() if not info.tile_px]):
-        raise InputError(f"gigapath needs the tiles' positions, which were not imported for {some(bare, 3)}.")
-    positive = positive_class(cohort.classes, config.positive)
-    facts = (infos, recipe, width, aggregator, settings, released, positive, notes + cohort.notes)
-    return Plan(cohort, _truth(cohort), files, *facts)
+    shards = select_shards(config.store, [config.encoder] if config.encoder else [])
+    if len(shards) > 1:
+        raise InputError(f"{config.store} has the features of {some(shards, 10)}. Choose one with --encoder.")
+    if config.weights and not AGGREGATORS[aggregator].weights:
+        raise InputError(f"--weights: {aggregator} has no released weights, and is trained from the start.")
+    task = plan_task(config, shards)
+    [features] = task.features.values()
+    if problem := misfit(aggregator, features):
+        raise InputError(problem)
+    options = fit_options(config, batch=config.batch or config.workers)
+    return Plan(task, features, aggregator, settings, options, released_weights(aggregator, config.weights))
+
+
+def fit_options(config: TaskOptions, **changes: Any) -> FitOptions:
+    return FitOptions.parse(config.model_dump(include=set(FitOptions.model_fields)) | changes)
+
+
+def select_shards(url: str, encoders: list[str]) -> dict[str, dict[str, File]]:
+    """Of the encoders named, as `extract` takes them or as the store has them; or else of all."""
+    store = Store(url)
+    found = store.select(None)
+
+    def stored(name: str) -> str:
+        is_path = is_folder(name) and name not in found and (storage.is_remote(name) or Path(name).is_dir())
+        return resolve_encoders([name])[0].spec.name if is_path else store_name(name)
+
+    names = [stored(name) for name in encoders]
+    return {name: found.get(name) or store.select(name)[name] for name in names} or found
+
+
+def plan_task(config: TaskOptions, shards: dict[str, dict[str, File]], split_as: Cohort | None = None) -> Task:
+    store, infos, notes = Store(config.store), {}, []
+    for encoder, files in shards.items():
+        infos[encoder], remarks = usable_shards(store, encoder, files)
+        notes += remarks
+    first, *others = infos.values()
+    common = {name: info.fingerprint for name, info in first.items() if all(name in other for other in others)}
+    if not common:
+        raise InputError(f"In {store.url}, no slide has features of all of {some(infos)}. Choose with --encoder.")
+    if partial := sorted(set().union(*infos.values()) - common.keys()):
+        notes.append(f"Left out {len(partial):,} slides that not every encoder has: {some(partial, 3)}.")
+    cohort = build_cohort(config, common, split_as)
+    bags = cohort.samples["slides"]
+    tested = cohort.samples.loc[cohort.splits.loc[cohort.splits["role"] == "test", "sample"].unique()]
+    features = {}
+    for encoder, own in infos.items():
+        origin = read_provenance(store, next(iter(own.values())).recipe)
+        contents = {name: info.fingerprint for name, info in own.items()}
+        features[encoder] = Features(
+            [[own[name] for name in names] for names in bags],
+            [[shards[encoder][name] for name in names] for names in bags],
+            read_width(shards[encoder][bags[0][0]].url),
+            origin.folder,
+            is_transductive(tested, config, contents, origin.seen, encoder),
+            config.cache_gb,
+        )
+    notes += cohort.notes + [f"{TRANSDUCTIVE} ({name})" for name, found in features.items() if found.transductive]
+    return Task(cohort, _truth(cohort), features, positive_class(cohort.classes, config.positive), notes)
 
 
 def _truth(cohort: Cohort) -> Predictions:
@@ -75,22 +159,29 @@ def _truth(cohort: Cohort) -> Predictions:
     return Classified(*ids, cohort.classes, labels, np.zeros((count, len(cohort.classes))))
 
 
-def _released(aggregator: str, config: TrainConfig, recipe: Recipe, width: int) -> Path | None:
-    spec = AGGREGATORS[aggregator]
-    if spec.weights is None or spec.encoder is None:
-        if config.weights:
-            raise InputError(f"--weights: {aggregator} has no released weights, and is trained from the start.")
+def misfit(aggregator: str, features: Features) -> str | None:
+    """Why the aggregator cannot take these features."""
+    if (pretrained_on := AGGREGATORS[aggregator].encoder) is None:
         return None
-    encoder, needed = spec.encoder
-    if encoder not in recipe.encoder.lower() or width != needed:
-        raise InputError(
-            f"{aggregator} was pretrained on {encoder} features of {needed} values, and these are {recipe.encoder}'s, "
-            f"of {width}. Extract with --encoder {store_name(encoder)}."
+    (encoder, width), ours = pretrained_on, features.recipe.encoder
+    if encoder not in ours.lower() or features.width != width:
+        return (
+            f"{aggregator} was pretrained on {encoder} features of {width} values, and these are {ours}'s, "
+            f"of {features.width}. Extract with --encoder {store_name(encoder)}."
         )
-    path = Path(config.weights or "").expanduser().absolute()
-    path = path / spec.weights if path.is_dir() else path
-    if not config.weights or not path.is_file():
+    bare = [info.slide_id for infos in features.infos for info in infos if not info.tile_px]
+    if aggregator == "gigapath" and bare:
+        return f"gigapath needs the tiles' positions, which were not imported for {some(bare, 3)}."
+    return None
+
+
+def released_weights(aggregator: str, given: str | None) -> Path | None:
+    if (name := AGGREGATORS[aggregator].weights) is None:
+        return None
+    path = Path(given or "").expanduser().absolute()
+    path = path / name if path.is_dir() else path
+    if not given or not path.is_file():
         raise InputError(
-            f"{aggregator} needs its released weights. Get {spec.weights} from its authors, and pass it with --weights."
+            f"{aggregator} needs its released weights. Get {name} from its authors, and pass it with --weights."
         )
     return path

@@ -1,0 +1,16 @@
+"""Options of the verbs that run a study file."""
+
+from pydantic import Field
+
+from pulmo_ray.config.options import ClusterOptions, Location, Options
+
+
+class RunConfig(ClusterOptions):
+    positional = "study"
+    study: Location = Field(description="The study's YAML file.")
+    out: Location | None = Field(None, description="Folder for everything. Default: the file's own `out`.")
+    dry_run: bool = Field(False, description="Check the file, say what would run, and write nothing.")
+
+
+class DemoConfig(Options):
+    out: Location = Field("pulmo-demo", validate_default=True, description="Folder for the cohort and the results.")

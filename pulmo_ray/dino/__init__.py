@@ -1,0 +1,1 @@
+"""Tiles to a LoRA adapter, by DINO (Caron et al. 2021)."""

@@ -1,0 +1,64 @@
+"""`pulmo convert`: a released PulmoFoundation head -> a model folder with the paper's recipe."""
+
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+from safetensors.torch import save
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.checkpoints import load_strictly, read_checkpoint
+from pulmo_ray.base.errors import InputError, suggest
+from pulmo_ray.base.names import base_name
+from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.predictions import positive_class
+from pulmo_ray.base.records import Recipe
+from pulmo_ray.base.tables import fold_spelling
+from pulmo_ray.config.predict import ConvertConfig
+from pulmo_ray.encoders.catalogue import CATALOGUE
+from pulmo_ray.encoders.resolve import store_name
+from pulmo_ray.mil.card import Architecture, write_folder
+from pulmo_ray.mil.model import Model
+from pulmo_ray.mil.objectives import BINS
+
+
+def run(config: ConvertConfig) -> Outcome:
+    if (spec := CATALOGUE.get(store_name(config.encoder))) is None:
+        raise InputError(f"Unknown encoder '{config.encoder}'. {suggest(config.encoder, CATALOGUE)}")
+    if not storage.stat(config.head):
+        raise InputError(f"{config.head}: no such file. Check the path.")
+    with tempfile.TemporaryDirectory() as scratch:
+        (copy := Path(scratch, base_name(config.head))).write_bytes(storage.read(config.head))
+        try:
+            state = {key.removeprefix("module."): value for key, value in read_checkpoint(copy, "state_dict").items()}
+        except InputError as error:
+            raise InputError(str(error).replace(str(copy), config.head)) from error
+    if any(key not in state or state[key].ndim != 2 for key in ("feature.0.weight", "classifier.0.weight")):
+        raise InputError(f"{config.head} is not an ABMIL head: it lacks feature.0.weight or classifier.0.weight.")
+    width, outputs = state["feature.0.weight"].shape[1], len(state["classifier.0.weight"])
+    if width != spec.width:
+        raise InputError(f"{config.head} takes {width} values, and {spec.name} gives {spec.width}. Use --encoder.")
+    classes = _classes(config, outputs)
+    task = "survival" if config.survival else "classification"
+    design = Architecture(aggregator="abmil", settings={}, width=width, outputs=outputs, task=task)
+    model = Model(design)
+    load_strictly(model.net, state, f"{config.head} is not an ABMIL head")
+    recipe = Recipe(encoder=spec.name, transform=spec.transform, pooling=spec.pooling, tiling="paper")
+    facts = {"classes": classes, "positive": positive_class(classes, config.positive), "recipe": recipe}
+    write_folder(config.out, [save(model.state_dict())], **design.model_dump(), **facts)
+    lines = [f"ABMIL on {spec.name}, for {', '.join(classes) or 'survival'}.", f"Model: {config.out}"]
+    if outputs == BINS and not config.survival and not config.classes:
+        lines.insert(1, "A survival head has four outputs too. If this is one, give --survival.")
+    return Outcome("\n".join(lines), pd.DataFrame({"class": classes}))
+
+
+def _classes(config: ConvertConfig, outputs: int) -> tuple[str, ...]:
+    if config.survival:
+        if outputs != BINS or config.classes:
+            raise InputError(f"A survival head has {BINS} outputs and no --classes; {config.head} has {outputs}.")
+        return ()
+    names = config.classes if len(config.classes) != 1 else config.classes[0].split(",")
+    classes = tuple(name.strip() for name in names) or tuple(map(str, range(outputs)))
+    if not len(classes) == len(set(map(fold_spelling, filter(None, classes)))) == outputs:
+        raise InputError(f"--classes: {config.head} has {outputs} outputs, and each needs a name of its own.")
+    return classes

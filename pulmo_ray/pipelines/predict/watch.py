@@ -1,0 +1,141 @@
+"""Answer each slide as it arrives.
+
+Work starts as soon as a file pauses, but its answer is given only if the file then stays as it is for `--settle`
+seconds. So the wait costs nothing on a slide that takes longer than that to encode.
+"""
+
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.errors import InputError, OutageError
+from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.config.predict import PredictConfig
+from pulmo_ray.pipelines.predict.answers import Answers
+from pulmo_ray.pipelines.predict.models import Frozen
+from pulmo_ray.pipelines.predict.results import describe, prediction_table, write_results
+from pulmo_ray.pipelines.predict.samples import single_slides
+from pulmo_ray.pipelines.predict.supply import FromSlides
+from pulmo_ray.pipelines.predict.workers import Scorer, passed_on
+from pulmo_ray.pipelines.runtime.nodes import find_workers
+from pulmo_ray.pipelines.runtime.paths import require_shared
+from pulmo_ray.pipelines.runtime.resources import Layout
+from pulmo_ray.pipelines.runtime.session import ray_session
+from pulmo_ray.pipelines.runtime.warm import WarmPool
+from pulmo_ray.slides.sources import NoSlides, Source, list_slides, require_usable_id
+
+_POLL_S, _REMOTE_POLL_S, _OUTAGE_S = 0.2, 2.0, 10.0
+
+
+@dataclass
+class _Sighting:
+    source: Source
+    since: float
+    is_new: bool = True
+    is_extracted: bool = False
+    is_handled: bool = False
+
+
+class _Watcher:
+    def __init__(self, slides: FromSlides, answers: Answers, scorers: WarmPool) -> None:
+        self.slides, self.answers, self.scorers, self.config = slides, answers, scorers, answers.config
+        self.sightings: dict[str, _Sighting] = {}
+        # Slides that were answered before a restart keep their rows, also once their files have been moved away.
+        slides.supply([name for found in answers.found.values() for name in found])
+
+    def look(self) -> None:
+        try:
+            sources = list_slides(self.config)[0]
+        except NoSlides:
+            sources = []
+        before, self.sightings = self.sightings, {}
+        for source in sources:
+            if source.url.startswith(f"{self.config.out}/"):
+                continue
+            if (known := before.get(source.url)) and known.source == source:
+                known.is_new = False
+            else:
+                known = _Sighting(source, time.monotonic())
+            self.sightings[source.url] = known
+
+    def step(self) -> bool:
+        """Do one piece of work, if there is any. An answer goes before another extraction."""
+        waiting = [sighting for sighting in self.sightings.values() if not sighting.is_new and not sighting.is_handled]
+        if ripe := [s for s in waiting if s.is_extracted and time.monotonic() - s.since >= self.config.settle]:
+            self._answer(ripe)
+            return True
+        return any(self._extract(sighting) for sighting in waiting if not sighting.is_extracted)
+
+    def _extract(self, sighting: _Sighting) -> bool:
+        """Whether there was anything to encode."""
+        source = sighting.source
+        try:
+            require_usable_id(source)
+            encoded = self.slides.extraction.run([source])
+        except InputError as error:
+            sighting.is_handled, self.answers.failures[source.url] = True, str(error)
+            print(f"failed: {error}", file=sys.stderr, flush=True)
+            self.publish()
+            return False
+        sighting.is_extracted = True
+        return bool(encoded)
+
+    def _answer(self, sightings: list[_Sighting]) -> None:
+        answers, names = self.answers, [sighting.source.slide_id for sighting in sightings]
+        self.slides.supply(names)
+        for name in names:
+            answers.failures.pop(name, None)
+            answers.seconds[name] |= self.slides.extraction.seconds.pop(name, {})
+        samples = {model: single_slides(s.files.keys() & names) for model, s in answers.supplies.items()}
+        if fresh := answers.ask(samples):
+            answers.collect(self.scorers.stream)
+        self.publish()
+        for sighting in sightings:
+            sighting.is_handled = True
+        for name, model in answers.models.items():
+            rows = prediction_table(model, samples[name][samples[name]["sample_id"].isin(fresh)], answers)
+            for row in rows.to_dict("records"):
+                print(": ".join(filter(None, [row["sample_id"], name, describe(row)])), flush=True)
+        for name in names:
+            for reason in {s.entries[name].reason for s in answers.supplies.values() if name not in s.files}:
+                print(f"{name}: no prediction: {reason}", flush=True)
+
+    def publish(self) -> Outcome:
+        samples = {model: single_slides(supply.files) for model, supply in self.answers.supplies.items()}
+        return write_results(self.answers, samples, [])
+
+    @property
+    def is_idle(self) -> bool:
+        return all(sighting.is_handled for sighting in self.sightings.values())
+
+
+def watch(models: list[Frozen], config: PredictConfig) -> Outcome:
+    with suppress(NoSlides):
+        list_slides(config)
+    slides, pause = FromSlides(models, config), _REMOTE_POLL_S if storage.is_remote(config.slides) else _POLL_S
+    with ray_session(config.address):
+        workers = find_workers(config.device)
+        require_shared(config.out)
+        # The encoders hold the GPUs whole, so the one bag at a time is scored on a CPU.
+        scorer, layout = Scorer.of(models, "cpu", config), Layout("cpu", 1, 1, 0, 0, 1, 0)
+        with WarmPool(lambda: passed_on, layout, scorer.warmed) as scorers, slides.extraction.kept_warm(workers):
+            watcher = _Watcher(slides, Answers(models, slides.supplies, config), scorers)
+            watcher.publish()
+            print(f"Watching {config.slides}. Press Ctrl-C to stop.", file=sys.stderr, flush=True)
+            busy = time.monotonic()
+            while True:
+                started = time.monotonic()
+                try:
+                    watcher.look()
+                    listing = time.monotonic() - started
+                    if not watcher.step():
+                        time.sleep(max(pause, 4 * listing))
+                except (OutageError, InputError) as error:  # A share that is away, or a manifest half written.
+                    print(f"Waiting: {error}", file=sys.stderr, flush=True)
+                    time.sleep(_OUTAGE_S)
+                if not watcher.is_idle:
+                    busy = time.monotonic()
+                elif config.until_idle is not None and time.monotonic() - busy >= config.until_idle:
+                    return watcher.publish()

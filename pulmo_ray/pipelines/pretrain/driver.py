@@ -1,0 +1,132 @@
+"""The stages of pretraining, in order."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.documents import key_for, read_document, write_document
+from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.tables import write_csv
+from pulmo_ray.cohort.exposure import seen_of
+from pulmo_ray.config.options import flag
+from pulmo_ray.config.pretrain import DinoOptions, PretrainConfig
+from pulmo_ray.dino.corpus import Corpus
+from pulmo_ray.encoders.adapters import read_record, write_adapter
+from pulmo_ray.encoders.resolve import Encoder, resolve_encoders
+from pulmo_ray.pipelines.pretrain.cutting import Cut
+from pulmo_ray.pipelines.pretrain.tiles import Tiles, chosen_slides
+from pulmo_ray.pipelines.pretrain.workers import CHECKPOINT, run_training
+from pulmo_ray.pipelines.runtime.nodes import find_workers
+from pulmo_ray.pipelines.runtime.paths import require_shared
+from pulmo_ray.pipelines.runtime.session import one_session, ray_session
+from pulmo_ray.slides.sources import Source
+
+FORMAT = 1
+
+
+def run(config: PretrainConfig) -> Outcome:
+    return pretrain(config, *chosen_slides(config))
+
+
+def pretrain(
+    config: PretrainConfig, sources: list[Source], notes: list[str], barred: frozenset[str] = frozenset()
+) -> Outcome:
+    """Slides whose fingerprints are `barred` are left out, whatever they are called."""
+    from pulmo_ray.dino.student import require_vit
+
+    [encoder] = resolve_encoders([config.encoder], config.weights)
+    require_vit(encoder.spec)
+    tiles = Tiles(sources, encoder.spec, config)
+    options = DinoOptions(**config.model_dump(include=set(DinoOptions.model_fields)))
+    settings = options.model_dump() | {"encoder": encoder.digest}
+    begun = _begun(config)
+    _require_same_run(settings, begun, config)
+    # A slide that failed stays out of a run that has begun: its tiles would change every batch.
+    tiles.cuts |= {url: Cut(url, slides) for url, slides in begun.get("failed", {}).items()}
+    tiles.require_a_batch()
+    storage.require_writable(config.out)
+    with one_session():
+        if tiles.unfinished():
+            with ray_session(config.address):
+                find_workers("cpu")
+                require_shared(tiles.folder)
+                tiles.cut()
+        tiles.require_a_batch()
+        cuts = [tiles.cuts[item.url] for item in tiles.items]
+        cuts = [cut for cut in cuts if not any(content in barred for _, _, content, _, _ in cut.slides)]
+        table = _slide_table(cuts)
+        write_csv(storage.join(config.out, "slides.csv"), table)
+        used = table[table["status"] == "done"]
+        if used["tiles"].sum() < config.batch:
+            raise InputError(f"Without the slides of tested patients, {config.slides} has too few tiles for a batch.")
+        settings["slides"] = key_for(tiles.cutter, used[["fingerprint", "tiles"]].to_csv(index=False))
+        _require_same_run(settings, begun, config)
+        if not read_record(config.out):
+            lost = {cut.url: cut.slides for cut in cuts if not cut.slides[0][2] and not cut.sizes}
+            write_document(storage.join(config.out, "settings.json"), FORMAT, settings=settings, failed=lost)
+            notes = [*notes, *_train(encoder, cuts, used, options, settings, config)]
+    failed = table[table["status"] == "failed"]
+    lead = f"{encoder.spec.name}: {config.steps:,} steps on {used['tiles'].sum():,} tiles of {len(used):,} files."
+    lines = [lead, *notes, f"Use it with --encoder {config.out}"]
+    return Outcome("\n".join(lines), table, list(failed["slide_id"] + ": " + failed["reason"]))
+
+
+def _slide_table(cuts: list[Cut]) -> pd.DataFrame:
+    columns = ["slide_id", "path", "fingerprint", "tiles", "reason"]
+    table = pd.DataFrame([row for cut in cuts for row in cut.slides], columns=columns)
+    status = table["tiles"].gt(0).map({True: "done", False: "empty"}).mask(table["fingerprint"].isna(), "failed")
+    return table.assign(status=status)[["slide_id", "status", "tiles", "reason", "path", "fingerprint"]]
+
+
+def _begun(config: PretrainConfig) -> dict[str, Any]:
+    """What the folder says of a run that has a checkpoint or an adapter."""
+    if not (record := read_record(config.out)) and not storage.stat(storage.join(config.out, CHECKPOINT)):
+        return {}
+    stated = read_document(storage.join(config.out, "settings.json"), FORMAT) or {"settings": {}}
+    return stated | ({"settings": record.settings} if record else {})
+
+
+def _require_same_run(settings: dict[str, Any], begun: dict[str, Any], config: PretrainConfig) -> None:
+    """Days of training are never overwritten because a flag changed."""
+    if begun and (changed := [name for name, value in settings.items() if begun["settings"].get(name) != value]):
+        names = some("its slides or tiling" if name == "slides" else flag(name) for name in changed)
+        raise InputError(
+            f"{config.out} holds another run, which differs in {names}. Use another --out; "
+            f"--tiles {config.tiles or storage.join(config.out, 'tiles')} keeps the tiles."
+        )
+
+
+def _train(
+    encoder: Encoder,
+    cuts: list[Cut],
+    used: pd.DataFrame,
+    options: DinoOptions,
+    settings: dict[str, Any],
+    config: PretrainConfig,
+) -> list[str]:
+    corpus = Corpus.of({url: sizes for cut in cuts for url, sizes in cut.shards.items()})
+    with ray_session(config.address):
+        workers = find_workers(config.device)
+        for folder in {config.out, config.tiles or config.out}:
+            require_shared(folder)
+        rows, files = run_training(encoder, corpus, options, workers, config)
+    history = pd.DataFrame(rows)
+    write_csv(storage.join(config.out, "history.csv"), history)
+    write_adapter(
+        config.out,
+        *files,
+        seen_of(zip(used["slide_id"], used["fingerprint"], strict=True)),
+        base=encoder.folder or config.encoder,
+        base_location=config.weights and str(Path(config.weights).expanduser().absolute()),
+        base_weights=encoder.digest,
+        settings=settings,
+    )
+    if history.empty:
+        return []
+    seconds = history["step"].diff().fillna(history["step"]) * config.batch / history["tiles_per_s"]
+    rate, waiting = config.steps * config.batch / seconds.sum(), (seconds * history["data_wait"]).sum() / seconds.sum()
+    losses = f"Loss {rows[0]['loss']:.3f} to {rows[-1]['loss']:.3f}"
+    return [f"{losses}; {rate:,.1f} tiles/s, waiting for data {waiting:.1%} of the time."]

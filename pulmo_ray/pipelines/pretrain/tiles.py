@@ -1,0 +1,97 @@
+"""Which slides to pretrain on, and their tile shards, written once."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.documents import key_for
+from pulmo_ray.base.errors import InputError, SlideError, some
+from pulmo_ray.base.names import PICTURE_SUFFIXES
+from pulmo_ray.base.tables import TABLE_SUFFIXES
+from pulmo_ray.cohort.exposure import slides_by_patient, slides_of
+from pulmo_ray.config.pretrain import PretrainConfig
+from pulmo_ray.encoders.catalogue import EncoderSpec
+from pulmo_ray.pipelines.pretrain.cutting import Cut, Cutter, Item
+from pulmo_ray.pipelines.runtime.paths import require_visible
+from pulmo_ray.pipelines.runtime.progress import progress_bar
+from pulmo_ray.pipelines.runtime.resources import readers_alone
+from pulmo_ray.pipelines.runtime.stream import CRASHED, stream
+from pulmo_ray.slides.sources import Source, find_slides
+
+_GROUPED_PATCHES = 256
+
+
+def chosen_slides(config: PretrainConfig) -> tuple[list[Source], list[str]]:
+    """Those that --exclude leaves, and notes."""
+    sources, notes = find_slides(config)
+    if not config.exclude:
+        return sources, notes
+    manifest = config.slides if config.slides.lower().endswith(TABLE_SUFFIXES) else None
+    patients = slides_by_patient(config, config.exclude)
+    owned = slides_by_patient(config, config.exclude, config.slide_table, manifest)
+    # Whoever owns a slide that is named is kept out whole.
+    named = set().union(*patients.values())
+    left_out = slides_of(
+        [*patients, *(p for p, own in owned.items() if own & named)], owned, (s.slide_id for s in sources)
+    )
+    if not left_out:
+        raise InputError(
+            f"--exclude {config.exclude} matches no slide: it has {some(patients, 3)}, and the slides are "
+            f"{some((s.slide_id for s in sources), 3)}. Link them with --slide-table, or leave out --exclude."
+        )
+    kept = [source for source in sources if source.slide_id not in left_out]
+    return kept, [*notes, f"--exclude keeps out {len(sources) - len(kept):,} of {len(sources):,} slides."]
+
+
+class Tiles:
+    """`cuts` has the items that are done, by their `url`."""
+
+    def __init__(self, sources: list[Source], spec: EncoderSpec, config: PretrainConfig) -> None:
+        self.config, self.folder = config, config.tiles or storage.join(config.out, "tiles")
+        self.cutter = Cutter(spec.transform, config.field_of_view(spec.tile_um), config.tissue, config.tiles_per_slide)
+        kinds: dict[bool, list[Source]] = {False: [], True: []}
+        for source in sorted(sources, key=lambda source: (source.slide_id, source.url)):
+            is_bare = source.url.lower().endswith(PICTURE_SUFFIXES) and not (source.mpp or source.fallback_mpp)
+            kinds[config.patches or is_bare].append(source)
+        groups = -(-len(kinds[True]) // _GROUPED_PATCHES)
+        self.items = [self._item([source], False) for source in kinds[False]]
+        self.items += [self._item(kinds[True][start::groups], True) for start in range(groups)]
+        sizes = {file.url: file.size for file in storage.list_files(self.folder)}
+        with ThreadPoolExecutor(32) as pool:
+            found = pool.map(Cut.read, [item.url for item in self.items if f"{item.url}.json" in sizes])
+        self.cuts = {c.url: c for c in found if c and all(sizes.get(u) == s.sum() for u, s in c.shards.items())}
+
+    def _item(self, sources: list[Source], is_patches: bool) -> Item:
+        key = key_for(self.cutter, is_patches, [(source.slide_id, source.stamp) for source in sources])
+        return Item(storage.join(self.folder, key[:32]), tuple(sources), is_patches)
+
+    def unfinished(self) -> list[Item]:
+        return [item for item in self.items if item.url not in self.cuts]
+
+    def require_a_batch(self) -> None:
+        """Opens slides here until there are enough, which is mostly the first."""
+        count, failures = sum(cut.tiles for cut in self.cuts.values()), []
+        for item in self.unfinished():
+            if count < self.config.batch:
+                try:
+                    count += self.cutter.count(item, self.config.cache_gb)
+                except SlideError as error:
+                    failures.append(str(error))
+        if count < self.config.batch:
+            raise InputError(
+                f"{self.config.slides} gives {count:,} tiles, too few for one batch of {self.config.batch:,}. "
+                f"Lower --batch, or add slides.{f' These failed: {some(failures, 3)}.' * bool(failures)}"
+            )
+
+    def cut(self) -> None:
+        if not (items := self.unfinished()):
+            return
+        require_visible(file for item in items for source in item.sources for file in source.files)
+        remote = any(storage.is_remote(item.sources[0].url) for item in items)
+        read = partial(self.cutter.cut, cache_gb=self.config.cache_gb)
+        with progress_bar("tiles", "files", sum(len(item.sources) for item in items)) as bar:
+            for cut in stream(self.unfinished, read, readers_alone(remote)):
+                bar.update(len(cut.slides) * (cut.url not in self.cuts))
+                self.cuts[cut.url] = cut
+        for item in self.unfinished():
+            self.cuts[item.url] = Cut(item.url, [(s.slide_id, s.url, None, 0, CRASHED) for s in item.sources])

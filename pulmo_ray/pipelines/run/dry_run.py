@@ -1,0 +1,92 @@
+"""What a study would do."""
+
+import numpy as np
+import pandas as pd
+
+from pulmo_ray.base.errors import InputError, SlideError
+from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.records import Transform
+from pulmo_ray.config.slides import CheckConfig
+from pulmo_ray.encoders.adapters import read_record
+from pulmo_ray.encoders.resolve import resolve_encoders
+from pulmo_ray.features.ledger import Ledger
+from pulmo_ray.features.store import Store
+from pulmo_ray.pipelines.extract.extraction import recipe_of
+from pulmo_ray.pipelines.extract.plan import plan_jobs
+from pulmo_ray.pipelines.run.stages import earlier_check, pretraining_of
+from pulmo_ray.pipelines.run.study import Study, StudyTask
+from pulmo_ray.pipelines.run.survey import Survey, pairs_with
+from pulmo_ray.pipelines.sweep.grid import configurations, points_of
+from pulmo_ray.pipelines.train.plan import plan_task, select_shards
+from pulmo_ray.slides.grid import tile_geometry
+from pulmo_ray.slides.opened import opened
+from pulmo_ray.slides.sources import Source
+
+# Slides are opened, smallest to largest in even steps, up to this many and this many bytes.
+_SAMPLED, _SAMPLED_BYTES = 200, 4e9
+
+
+def _count(source: Source, config: CheckConfig) -> int:
+    try:
+        with opened(source, config.tissue, config.cache_gb) as slide:
+            return len(
+                slide.grid(*tile_geometry(slide.slide, slide.scale[0], config.field_of_view(), Transform().resize))
+            )
+    except SlideError:
+        return 0
+
+
+def _tiles(config: CheckConfig, sources: list[Source]) -> str:
+    if (table := earlier_check(config, sources)) is not None:
+        return f"{table['tiles'].sum():,} tiles"
+    ordered, total = sorted(sources, key=lambda source: source.size), sum(source.size for source in sources)
+    count = min(len(sources), _SAMPLED, max(int(len(sources) * _SAMPLED_BYTES / max(total, 1)), 3))
+    sample = [ordered[int(at)] for at in (np.arange(count) + 0.5) * len(sources) / count]
+    tiles = sum(_count(source, config) for source in sample)
+    if count == len(sources):
+        return f"{tiles:,} tiles"
+    return (
+        f"about {float(f'{tiles * total / max(sum(s.size for s in sample), 1):.2g}'):,.0f} tiles, from {count} of them"
+    )
+
+
+def _trials_left(task: StudyTask, encoders: list[str]) -> int | None:
+    from pulmo_ray.pipelines.sweep.standings import Standings
+
+    try:
+        planned = plan_task(task.sweep, select_shards(task.sweep.store, encoders))
+    except InputError:
+        return None
+    standings = Standings(configurations(planned, points_of(task.sweep), task.sweep), task.sweep)
+    return len(standings.unfinished(standings.first_trials()))
+
+
+def dry_run(study: Study, found: Survey) -> Outcome:
+    rows, home, encoders = [], study.cohorts[study.development].extract, list(found.encoders.values())
+    for name, cohort in study.cohorts.items():
+        sources = found.sources[name]
+        state = "to run" if earlier_check(cohort.check, sources) is None else "done"
+        rows.append((f"check {name}", f"{len(sources):,} slides, {_tiles(cohort.check, sources)}", state))
+    adapted: list[str] = []
+    if pretraining := pretraining_of(study, found):
+        is_done = read_record(pretraining.out) is not None
+        encoders += resolve_encoders([pretraining.out], home.weights) if is_done else []
+        adapted = [encoders[-1].spec.name if is_done else "the adapted encoder"]
+        work = f"{pretraining.steps:,} steps of {pretraining.batch:,} tiles, from {len(found.pretraining):,} slides"
+        rows.append(("pretrain", work, "done" if is_done else "to run"))
+    ledgers = {encoder.spec.name: Ledger(Store(home.out), recipe_of(encoder, home)) for encoder in encoders}
+    left = len(plan_jobs(found.sources[study.development], ledgers, home.precision))
+    left = left if ledgers.keys() >= set(adapted) else len(found.sources[study.development])
+    names = ", ".join(dict.fromkeys([*ledgers, *adapted]))
+    rows.append((f"extract {study.development}", names, f"{left:,} slides to run" if left else "done"))
+    for name, task in study.tasks.items():
+        own, cohort = [*found.encoders_of(task), *adapted], found.cohorts[name]
+        count = sum(pairs_with(point.aggregator, encoder) for point in points_of(task.sweep) for encoder in own)
+        folds, trials = cohort.splits["fold"].nunique(), _trials_left(task, own)
+        patients = cohort.samples["patient_id"].nunique()
+        work = f"{count * folds:,} trials: {count:,} configurations × {folds} folds, on {patients:,} patients"
+        rows.append((f"sweep {name}", work, "to run" if trials is None else f"{trials:,} to run" if trials else "done"))
+        rows += [(f"predict {name}", f"{other}, by the sweep's leader", "after the sweep") for other in task.external]
+    lines = [f"{stage:<{max(len(row[0]) for row in rows)}}  {work} ({state})" for stage, work, state in rows]
+    table = pd.DataFrame(rows, columns=["stage", "work", "state"])
+    return Outcome("\n".join([*lines, f"Nothing was written. The report would be {study.out}/report.html"]), table)

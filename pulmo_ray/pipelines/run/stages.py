@@ -1,0 +1,54 @@
+"""The stages of a study that come before its tasks."""
+
+import pandas as pd
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.documents import key_for, read_document, write_document
+from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.config.pretrain import DinoOptions, PretrainConfig
+from pulmo_ray.config.slides import CheckConfig, TilingOptions
+from pulmo_ray.pipelines import check
+from pulmo_ray.pipelines.run.study import Study
+from pulmo_ray.pipelines.run.survey import Survey
+from pulmo_ray.slides.sources import Source
+
+FORMAT = 1
+_FACTS = ["slide_id", "status", "scanner", "mpp", "ink", "tiles", "fingerprint"]
+
+
+def _check_key(config: CheckConfig, sources: list[Source]) -> str:
+    return key_for(config.model_dump(include=set(TilingOptions.model_fields)), [(s.slide_id, s.stamp) for s in sources])
+
+
+def earlier_check(config: CheckConfig, sources: list[Source]) -> pd.DataFrame | None:
+    """The table of slides, if they were checked as they are now."""
+    done = read_document(storage.join(config.out, "done.json"), FORMAT)
+    if not done or done["key"] != _check_key(config, sources):
+        return None
+    return pd.DataFrame(done["slides"]).astype({"mpp": float, "ink": float})
+
+
+def run_check(config: CheckConfig, sources: list[Source]) -> pd.DataFrame:
+    table = check.run(config).table[_FACTS]
+    write_document(
+        storage.join(config.out, "done.json"), FORMAT, key=_check_key(config, sources), slides=table.to_dict("list")
+    )
+    return table
+
+
+def pretraining_of(study: Study, found: Survey) -> PretrainConfig | None:
+    """Each choice of settings and slides has its own folder, and all share their tiles."""
+    if (config := study.pretrain) is None:
+        return None
+    deciding = {*DinoOptions.model_fields, *TilingOptions.model_fields, "encoder", "tiles_per_slide", "patches"}
+    key = key_for(config.model_dump(include=deciding), [(s.slide_id, s.stamp) for s in found.pretraining])
+    tiles = config.tiles or storage.join(config.out, "tiles")
+    return config.model_copy(update={"out": storage.join(config.out, key[:8], "adapted"), "tiles": tiles})
+
+
+def run_pretraining(config: PretrainConfig, found: Survey, checked: dict[str, pd.DataFrame]) -> Outcome:
+    """A copy of a tested slide is left out too, whatever it is called."""
+    from pulmo_ray.pipelines.pretrain.driver import pretrain
+
+    tested = pd.concat(table[table["slide_id"].isin(found.tested[name])] for name, table in checked.items())
+    return pretrain(config, found.pretraining, [], frozenset(tested["fingerprint"].dropna()))

@@ -1,0 +1,136 @@
+"""Hold a study against its slides, tables and weights, before any work."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.patients import barcodes
+from pulmo_ray.base.predictions import class_index, positive_class
+from pulmo_ray.cohort.cohort import Cohort, build_cohort
+from pulmo_ray.cohort.covariates import read_covariates
+from pulmo_ray.cohort.exposure import slides_by_patient, slides_of
+from pulmo_ray.config.cohort import CohortOptions
+from pulmo_ray.config.predict import PredictConfig
+from pulmo_ray.encoders.resolve import Encoder, resolve_by_name, resolve_encoders
+from pulmo_ray.mil.registry import AGGREGATORS
+from pulmo_ray.pipelines.predict.samples import outcome_samples
+from pulmo_ray.pipelines.pretrain.tiles import chosen_slides
+from pulmo_ray.pipelines.run.study import Study, StudyTask
+from pulmo_ray.pipelines.run.study_file import located
+from pulmo_ray.pipelines.sweep.grid import points_of
+from pulmo_ray.pipelines.train.plan import released_weights
+from pulmo_ray.slides.sources import Source, find_slides, require_distinct
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`sources` and `tested` slide ids are by cohort, `cohorts` by task, and `encoders` by the name that was typed."""
+
+    sources: dict[str, list[Source]]
+    encoders: dict[str, Encoder]
+    cohorts: dict[str, Cohort]
+    tested: dict[str, set[str]]
+    pretraining: list[Source]
+
+    def encoders_of(self, task: StudyTask) -> list[str]:
+        return list(dict.fromkeys(self.encoders[name].spec.name for name in task.sweep.encoder))
+
+
+def pairs_with(aggregator: str, encoder: str) -> bool:
+    return (needs := AGGREGATORS[aggregator].encoder) is None or needs[0] in encoder.lower()
+
+
+def survey(study: Study) -> Survey:
+    sources, cohorts, home = {}, {}, study.cohorts[study.development]
+    for name, cohort in study.cohorts.items():
+        with located(cohort.scope, study.shared):
+            sources[name] = find_slides(cohort.check)[0]
+            require_distinct(sources[name], cohort.check.slides)
+    ids = {name: {source.slide_id: source.url for source in own} for name, own in sources.items()}
+    tested: dict[str, set[str]] = {name: set() for name in study.cohorts}
+    named: set[str] = set()  # Slides of tested patients in any folder, by id.
+    with located(study.pretrain_scope or study.shared):
+        spare = chosen_slides(study.pretrain)[0] if study.pretrain else []
+
+    def note_tested(cohort: str, samples: pd.DataFrame, config: CohortOptions) -> None:
+        owned = slides_by_patient(config, config.labels, config.slide_table)
+        own = slides_of(samples["patient_id"], owned, ids[cohort]) | {s for bag in samples["slides"] for s in bag}
+        tested[cohort] |= own
+        if study.pretrain and study.pretrain.slides != home.check.slides:
+            named.update(slides_of(samples["patient_id"], owned, (source.slide_id for source in spare)))
+
+    for name, task in study.tasks.items():
+        with located(task.scope, home.scope, study.shared):
+            cohorts[name] = found = _development(task, ids[study.development])
+        roles = found.splits.loc[found.splits["role"] == "test", "sample"].unique()
+        if study.pretrain and not task.sweep.transductive:
+            note_tested(study.development, found.samples.loc[roles], task.sweep)
+        for other, (options, by) in task.external.items():
+            with located(study.cohorts[other].scope, task.scope, study.shared):
+                samples = _external(options, by, ids[other], found, ids[study.development], task)
+            if study.pretrain and not task.sweep.transductive:
+                note_tested(other, samples, options)
+
+    barred = {ids[cohort][slide] for cohort, slides in tested.items() for slide in slides}
+    kept = [source for source in spare if source.url not in barred and source.slide_id not in named]
+    if study.pretrain_scope and not kept:
+        raise study.pretrain_scope.error(
+            "every slide is of a patient who is tested, so none is left to pretrain on. Give `pretrain` other "
+            "`slides`, test on a `holdout`, or set `transductive: true`."
+        )
+    return Survey(sources, _encoders(study), cohorts, tested, kept)
+
+
+def _development(task: StudyTask, urls: dict[str, str]) -> Cohort:
+    config = task.sweep
+    cohort = build_cohort(config, urls)
+    positive_class(cohort.classes, config.positive)
+    read_covariates(cohort, config.covariates, config)
+    for column in config.by:
+        cohort.table.require(column)
+    for point in points_of(config):
+        released_weights(point.aggregator, config.weights)
+    return cohort
+
+
+def _external(
+    options: PredictConfig, by: list[str], urls: dict[str, str], home: Cohort, trained: dict[str, str], task: StudyTask
+) -> pd.DataFrame:
+    try:
+        table, samples, _ = outcome_samples(options, urls, may_lack_classes=True)
+    except InputError as error:
+        raise InputError(f"{error} To score this cohort on some tasks only, list its `tasks`.") from None
+    for label in samples["label"].unique() if home.classes else ():
+        class_index(home.classes, label, f"{options.labels} has a label that the development cohort lacks")
+    for column in by:
+        table.require(column, remedy="Give this cohort its own `by`.")
+    files, patients = {trained[s] for bag in home.samples["slides"] for s in bag}, samples["patient_id"]
+    is_known = patients.isin(home.samples["patient_id"]) & (
+        barcodes(patients).notna() | (options.labels == task.sweep.labels)
+    )
+    is_known |= samples["slides"].map(lambda bag: any(urls[slide] in files for slide in bag))
+    if is_known.any():
+        raise InputError(
+            f"this cohort is not external: the development cohort also has {some(patients[is_known].unique(), 3)}."
+        )
+    return samples
+
+
+def _encoders(study: Study) -> dict[str, Encoder]:
+    home = study.cohorts[study.development].extract
+    names = [name for task in study.tasks.values() for name in task.sweep.encoder]
+    with located(study.shared, *(task.scope for task in study.tasks.values())):
+        found = resolve_by_name(names, home.weights)
+    for task in study.tasks.values():
+        for point in points_of(task.sweep):
+            if not any(pairs_with(point.aggregator, found[name].spec.name) for name in task.sweep.encoder) and (
+                needs := AGGREGATORS[point.aggregator].encoder
+            ):
+                raise task.scope.error(f"{point.aggregator} needs the encoder {needs[0]}.", "aggregator")
+    if study.pretrain and study.pretrain_scope:
+        from pulmo_ray.dino.student import require_vit
+
+        with located(study.pretrain_scope):
+            require_vit(resolve_encoders([study.pretrain.encoder], study.pretrain.weights)[0].spec)
+    return found

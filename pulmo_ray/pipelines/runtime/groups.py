@@ -1,0 +1,63 @@
+"""Run one function on a group of Ray Train workers. It keeps its own checkpoints, and goes on from them."""
+
+import logging
+import tempfile
+from collections.abc import Callable
+
+from pulmo_ray.base.errors import InputError, OutageError, PulmoError
+from pulmo_ray.pipelines.runtime.nodes import Workers, at_home, attempts
+from pulmo_ray.pipelines.runtime.session import enter_worker
+from pulmo_ray.pipelines.runtime.stream import TRIES
+
+
+def crashed(what: str, error: BaseException | str) -> OutageError:
+    cause = str(error).strip().splitlines()[-1]
+    return OutageError(f"{what} failed {TRIES} times ({cause}). Finished work is kept; run again to resume.")
+
+
+def run_group(work: Callable[[int], None], what: str, count: int, workers: Workers) -> None:
+    """`work` is given its number of threads. A PulmoError of its own ends the run at once."""
+    import ray
+    from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+    from ray.train.torch import TorchTrainer
+    from ray.util.queue import Queue
+
+    use_gpu = workers.device == "cuda"
+    if use_gpu and not workers.elastic and count > workers.gpus:
+        raise InputError(f"--workers {count}: each needs a GPU, and there are {workers.gpus}.")
+    threads = workers.smallest if workers.elastic else max(min(workers.cpus // count, workers.smallest), 1)
+    share = min(int(100 * workers.cpus / count) / 100, 1)
+    booked = {"CPU": 1, "GPU": 1} if use_gpu else {"CPU": threads if workers.elastic else share}
+    refusals, shared = Queue(actor_options=at_home()), ray.put(work)
+
+    def loop() -> None:
+        enter_worker()
+        try:
+            ray.get(shared)(threads)
+        except InputError as error:  # It would only recur, and every restart takes a quarter of a minute.
+            refusals.put(error)
+
+    logging.getLogger("ray.train").setLevel(logging.CRITICAL)
+    scaling = ScalingConfig(num_workers=count, use_gpu=use_gpu, resources_per_worker=booked)
+    # A group that cannot be placed is tried for a minute at a time.
+    failures = FailureConfig(max_failures=TRIES - 1, controller_failure_limit=30 if workers.elastic else 1)
+    try:
+        for _ in attempts():
+            failure: TrainingFailedError | None = None
+            with tempfile.TemporaryDirectory() as scratch:
+                config = RunConfig(storage_path=scratch, failure_config=failures)
+                try:
+                    TorchTrainer(loop, scaling_config=scaling, run_config=config).fit()
+                except TrainingFailedError as error:
+                    failure = error
+            if not refusals.empty():
+                raise refusals.get()
+            if failure is None:
+                return
+    finally:
+        refusals.shutdown(force=True)
+    assert failure
+    causes = list(getattr(failure, "worker_failures", {}).values())
+    if not causes and "timed out" in str(failure):
+        raise InputError(f"--workers {count}: the cluster does not have, and does not add, room for that many.")
+    raise next((cause for cause in causes if isinstance(cause, PulmoError)), crashed(what, failure)) from None

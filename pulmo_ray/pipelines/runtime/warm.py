@@ -1,0 +1,105 @@
+"""The stages of a stream on actors that stay alive between items. Ray Data starts its actors anew for each input."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from pulmo_ray.base.errors import PulmoError
+from pulmo_ray.pipelines.runtime.resources import Layout
+from pulmo_ray.pipelines.runtime.session import enter_worker
+from pulmo_ray.pipelines.runtime.stream import TRIES
+
+_AHEAD = 4
+
+
+class _Stage:
+    def __init__(self, make: Callable[[], Callable[[Any], Any]]) -> None:
+        enter_worker()
+        self._make, self._work = make, None
+
+    def ready(self) -> Any:
+        """Also after a restart. Errors raised here reach the caller whole, unlike those of `__init__`."""
+        self._work = self._work or self._make()  # type: ignore[assignment]
+
+    def one(self, item: Any) -> Any:
+        self.ready()
+        return self._work(item)  # type: ignore[misc]
+
+    def many(self, item: Any) -> Iterator[Any]:
+        yield from self.one(item)
+
+
+class WarmPool:
+    def __init__(
+        self,
+        make_reader: Callable[[], Callable[[Any], Iterable[Any]]],
+        layout: Layout,
+        make_actor: Callable[[], Callable[[Any], Any]] | None = None,
+    ) -> None:
+        import ray
+
+        stage: Any = ray.remote(max_restarts=-1)(_Stage)
+        self._readers = [
+            stage.options(num_cpus=layout.reader_cpus).remote(make_reader) for _ in range(layout.readers or 1)
+        ]
+        self._actors = [
+            stage.options(num_cpus=layout.cpus, num_gpus=layout.gpus).remote(make_actor)
+            for _ in range((layout.encoders or 1) if make_actor else 0)
+        ]
+
+    def __enter__(self) -> Self:
+        import ray
+
+        try:
+            ray.get([actor.ready.remote() for actor in self._readers + self._actors])
+        except PulmoError as error:
+            self.__exit__()
+            raise error.cause from None  # type: ignore[attr-defined]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        import ray
+
+        for actor in self._readers + self._actors:
+            ray.kill(actor)
+
+    def stream(self, unfinished: Callable[[], Sequence[Any]]) -> Iterator[Any]:
+        """As `stream` does: what is unfinished afterwards has crashed every time."""
+        import ray
+
+        for _ in range(TRIES):
+            try:
+                with suppress(ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
+                    yield from self._pass(unfinished())
+                    return
+            except PulmoError as error:
+                raise error.cause from None  # type: ignore[attr-defined]
+
+    def _pass(self, items: Sequence[Any]) -> Iterator[Any]:
+        import ray
+        from ray.util import ActorPool
+
+        # Each actor is listed twice, so that its next message is there when it ends one.
+        pool, waiting, reading = ActorPool(self._actors * 2), deque(items), {}
+        idle = list(self._readers)
+        try:
+            while waiting or reading:
+                while waiting and idle:
+                    reader = idle.pop()
+                    read = reader.many.options(_generator_backpressure_num_objects=_AHEAD)
+                    reading[read.remote(waiting.popleft())] = reader
+                [ready], _ = ray.wait(list(reading))
+                if (message := next(ready, None)) is None:
+                    idle.append(reading.pop(ready))
+                elif not self._actors:
+                    yield ray.get(message)
+                else:
+                    if not pool.has_free():
+                        yield pool.get_next_unordered()
+                    pool.submit(lambda actor, value: actor.one.remote(value), message)
+            while pool.has_next():
+                yield pool.get_next_unordered()
+        finally:
+            for abandoned in reading:
+                ray.cancel(abandoned)

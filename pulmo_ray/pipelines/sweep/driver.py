@@ -1,0 +1,52 @@
+"""The stages of a sweep, in order."""
+
+from typing import TYPE_CHECKING
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.cohort.cohort import Cohort
+from pulmo_ray.config.train import SweepConfig
+from pulmo_ray.pipelines.runtime.session import one_session
+from pulmo_ray.pipelines.sweep.grid import configurations, points_of
+from pulmo_ray.pipelines.train.plan import plan_task, select_shards
+from pulmo_ray.report.page import Section, write_page
+
+if TYPE_CHECKING:
+    from pulmo_ray.pipelines.sweep.results import Swept
+
+
+def run(config: SweepConfig) -> Outcome:
+    swept = sweep(config)
+    files = {
+        "Leaderboard": "leaderboard.csv",
+        "Predictions": "predictions.csv",
+        "Model": "model",
+        "Report": "report.html",
+    }
+    lines = [
+        *swept.lead,
+        *swept.notes,
+        *(f"{name + ':':13}{storage.join(config.out, file)}" for name, file in files.items()),
+    ]
+    return Outcome("\n".join(lines), swept.leaderboard, swept.failures)
+
+
+def sweep(config: SweepConfig, split_as: Cohort | None = None) -> "Swept":
+    points = points_of(config)
+    task = plan_task(config, select_shards(config.store, config.encoder), split_as)
+    grid = configurations(task, points, config)
+    for column in config.by:
+        task.cohort.table.require(column)
+    # Most bad input is refused before torch is imported.
+    from pulmo_ray.pipelines.sweep.baselines import Baselines
+    from pulmo_ray.pipelines.sweep.results import write_results
+    from pulmo_ray.pipelines.sweep.standings import Standings
+
+    baselines, standings = Baselines.of(task, config), Standings(grid, config)
+    storage.require_writable(config.out)
+    with one_session():
+        standings.run()
+        swept = write_results(standings, baselines, config)
+    title = f"Sweep: {config.target or config.time}"
+    write_page(config.out, title, swept.lead, swept.notes, [*swept.sections, Section("Methods", swept.methods)])
+    return swept

@@ -1,0 +1,116 @@
+"""From the standings to a sweep's tables and the sections of its report."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.predictions import OVERALL, Classified, Predictions
+from pulmo_ray.base.tables import write_csv
+from pulmo_ray.config.stats import EvaluateConfig
+from pulmo_ray.config.train import SweepConfig
+from pulmo_ray.pipelines.evaluate import evaluation
+from pulmo_ray.pipelines.runtime.tasks import mapper
+from pulmo_ray.pipelines.sweep.baselines import Baselines
+from pulmo_ray.pipelines.sweep.cases import case_sections
+from pulmo_ray.pipelines.sweep.standings import Standings
+from pulmo_ray.pipelines.train.results import scored, write_cohort, write_ensemble
+from pulmo_ray.report import sweep as report
+from pulmo_ray.report.methods import training_text
+from pulmo_ray.report.page import Section
+from pulmo_ray.stats.comparison import COLUMNS, compare
+from pulmo_ray.stats.resampling import Resampler
+from pulmo_ray.stats.scores import headline_estimate, headline_metric, over_folds
+
+
+@dataclass(frozen=True)
+class Swept:
+    """`encoder` is the leader's."""
+
+    lead: list[str]
+    notes: list[str]
+    sections: list[Section]
+    methods: str
+    leaderboard: pd.DataFrame
+    metrics: pd.DataFrame
+    encoder: str
+    failures: list[str]
+
+
+def write_results(standings: Standings, baselines: Baselines, config: SweepConfig) -> Swept:
+    task, chosen, names = standings.task, standings.chosen(), standings.complete
+    val, test = (standings.outputs(chosen, role) for role in ("val", "test"))
+    selected, leader = scored(task, "test", test), standings.grid[names[0]]
+    notes = write_cohort(task, selected, config.out) + write_ensemble(leader.plan, standings.fits(names[0]), config)
+    tested = {name: scored(task, "test", standings.outputs([name] * task.folds, "test")) for name in names}
+    others = baselines.predictions(val, test)
+    for name, found in tested.items():
+        write_csv(storage.join(config.out, "configurations", f"{standings.grid[name].slug}.csv"), found.frame())
+    for name, found in others.items():
+        write_csv(storage.join(config.out, "baselines", f"{name.replace(' ', '_')}.csv"), found.frame())
+
+    metrics = report.PAPER_METRICS if isinstance(selected, Classified) else (headline_metric(selected),)
+    width = len(task.cohort.classes) or len(selected).bit_length()
+    with mapper(len(names) * len(selected) * width * len(metrics) * config.permutations, config.address) as share:
+        resampler = Resampler(config.resamples, config.permutations, config.seed, map=share)
+        tests = compare(tested, metrics, resampler, against_first=True) if names[1:] else pd.DataFrame(columns=COLUMNS)
+        tables = {
+            "leaderboard": _leaderboard(standings, tested, tests, resampler),
+            "selection": _selection(standings, chosen),
+            "comparisons": tests,
+        } | ({"baselines": baselines.table(selected, others, resampler)} if others else {})
+    storage.delete(storage.join(config.out, "baselines.csv"))
+    for name, table in tables.items():
+        write_csv(storage.join(config.out, f"{name}.csv"), table)
+
+    scores = evaluation(evaluation_of(config.out, config))
+    lead = [f"Chosen in each fold on its validation rows: {scores.lead}" if names[1:] else f"{names[0]}: {scores.lead}"]
+    lead += [f"Leader, and model/: {names[0]}."] * bool(names[1:])
+    spreads = pd.concat({name: over_folds(found, metrics) for name, found in tested.items()}, names=["name"])
+    sections = [
+        report.cohort_section(task.cohort.samples, task.cohort.unmatched),
+        *report.sweep_sections(tables, spreads.reset_index("name"), headline_metric(selected), standings.failure_texts),
+        *scores.sections,
+        *case_sections(standings),
+    ]
+    recipes = [features.recipe for features in task.features.values()]
+    aggregators = list(dict.fromkeys(c.plan.aggregator for c in standings.grid.values()))
+    methods = training_text(config, recipes, aggregators, len(standings.grid), selected, list(others))
+    facts = tables["leaderboard"], scores.tables["metrics"], leader.encoder, standings.failure_texts
+    return Swept(lead, notes + scores.notes, sections, methods, *facts)
+
+
+def evaluation_of(folder: str, config: SweepConfig, **changes: object) -> EvaluateConfig:
+    """For the predictions.csv in `folder`."""
+    values = config.model_dump(include={"by", "positive", "resamples", "seed", "address", "slide_col", "patient_col"})
+    values |= {"labels": config.labels, "predictions": storage.join(folder, "predictions.csv"), "out": folder} | changes
+    return EvaluateConfig(**values | ({} if values["by"] else {"labels": None}))
+
+
+def _leaderboard(
+    standings: Standings, tested: dict[str, Predictions], tests: pd.DataFrame, resampler: Resampler
+) -> pd.DataFrame:
+    means, metric = standings.means(), headline_metric(standings.task.truth)
+    main = tests[(tests["metric"] == metric) & (tests["class"] == OVERALL) & (tests["test"] == "bootstrap")].set_index(
+        "b"
+    )
+    names = [*tested, *(name for name in standings.grid if name not in tested)]
+    table = pd.DataFrame([standings.grid[name].facts for name in names], names)
+    scores = {name: headline_estimate(found, resampler) for name, found in tested.items()}
+    table = table.join(means["validation"]).join(pd.DataFrame(scores, ["test", "low", "high"]).T)
+    table = table.join(means["seconds"].round(2)).join(means["loss"].rename("validation_loss"))
+    table = table.join(main[["difference", "p", "p_adjusted"]])
+    pruned = means["pruned"].reindex(names, fill_value=0)
+    status = [
+        "failed" if name not in tested else f"pruned in {pruned[name]} folds" if pruned[name] else "done"
+        for name in names
+    ]
+    return table.assign(status=status, name=names).reset_index(drop=True)
+
+
+def _selection(standings: Standings, chosen: list[str]) -> pd.DataFrame:
+    results = [standings.results[name, fold] for fold, name in enumerate(chosen)]
+    table = pd.DataFrame([{"fold": fold} | standings.grid[name].facts for fold, name in enumerate(chosen)])
+    return table.assign(
+        validation=[r.validation for r in results], validation_loss=[r.loss for r in results], name=chosen
+    )

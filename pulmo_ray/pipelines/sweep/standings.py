@@ -1,0 +1,146 @@
+"""Which trials are run, how they went, and what is chosen from them. Test rows decide nothing here."""
+
+import math
+import shutil
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from pulmo_ray.base import storage
+from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.config.train import SweepConfig
+from pulmo_ray.mil.progress import Epoch, Progress
+from pulmo_ray.pipelines.sweep.grid import Configuration
+from pulmo_ray.pipelines.sweep.trials import Result, Trial, trials_of
+from pulmo_ray.pipelines.sweep.tuner import run_trials
+from pulmo_ray.report.board import Board
+
+_LOG_EVERY_S = 30
+
+
+class Standings:
+    """`results` and `failures` are by configuration name and fold. A `pruned` trial has its early result."""
+
+    def __init__(self, configurations: list[Configuration], config: SweepConfig) -> None:
+        self.config, self.grid = config, {c.name: c for c in configurations}
+        self.task = configurations[0].plan.task
+        self.trials = {c.name: trials_of(c, config.out) for c in configurations}
+        self.results: dict[tuple[str, int], Result] = {}
+        self.failures: dict[tuple[str, int], str] = {}
+        self.pruned: set[tuple[str, int]] = set()
+        self.ran = self._left = self._drawn = 0
+        self._due = time.monotonic() + _LOG_EVERY_S
+
+    def unfinished(self, trials: list[Trial]) -> list[Trial]:
+        """Takes in the results of the others."""
+        listed = {file.url for file in storage.list_files(storage.join(self.config.out, "trials"))}
+        with ThreadPoolExecutor(16) as pool:
+            found = list(pool.map(lambda trial: trial.read() if trial.url in listed else None, trials))
+        self.results |= {(t.name, t.fold): result for t, result in zip(trials, found, strict=True) if result}
+        return [trial for trial, result in zip(trials, found, strict=True) if not result]
+
+    def first_trials(self) -> list[Trial]:
+        return [replace(trial, until=self.config.prune) for own in self.trials.values() for trial in own]
+
+    def run(self) -> None:
+        self._run(self.unfinished(self.first_trials()))
+        if self.config.prune:
+            for fold in range(self.task.folds):
+                ranked = self._ranked(fold)
+                self.pruned |= {(name, fold) for name in ranked[max(math.ceil(len(ranked) / 3), 2) :]}
+            early = {key: self.results.pop(key) for key in self.results.keys() - self.pruned}
+            self._run(self.unfinished([self.trials[name][fold] for name, fold in sorted(early)]))
+            for key in early.keys() & self.results.keys():
+                self.results[key] = replace(self.results[key], seconds=self.results[key].seconds + early[key].seconds)
+        if not self.complete:
+            raise InputError(f"No configuration finished every fold. {some(self.failure_texts, 3)}")
+
+    def _run(self, trials: list[Trial]) -> None:
+        if trials:
+            self._left = len(trials)
+            run_trials(trials, self.grid, self.config, self._ended)
+            self._drawn = 0
+
+    def _ended(self, trial: Trial, failure: str) -> None:
+        self.ran, self._left = self.ran + 1, self._left - 1
+        if not failure and (result := trial.read()):
+            self.results[trial.name, trial.fold] = result
+            with Board(
+                storage.join(self.config.out, "tensorboard"), f"{self.grid[trial.name].slug}/fold_{trial.fold}"
+            ) as board:
+                for step, epoch in enumerate(Epoch(*row) for row in result.history):  # type: ignore[arg-type]
+                    board.scalars({name: getattr(epoch, name) for name in Epoch._fields[2:]}, step)
+                facts = self.grid[trial.name].facts | {"fold": trial.fold}
+                options = trial.job.task.options.model_dump(exclude_none=True)
+                board.hyperparameters(options | facts, {"validation": result.validation, "loss": result.loss})
+        else:
+            self.failures[trial.name, trial.fold] = failure or "its result was not saved"
+        self._show()
+
+    def _show(self) -> None:
+        """Redrawn in place on a terminal. In a log, such as a job's, it is added every half minute."""
+        is_live = sys.stderr.isatty()
+        if not is_live and time.monotonic() < self._due:
+            return
+        self._due, (columns, rows) = time.monotonic() + _LOG_EVERY_S, shutil.get_terminal_size()
+        table = self.means().head(max(rows - 4, 3) if is_live else 3)
+        lines = [f"sweep: {self.ran:,} trials ended, {self._left:,} left, {len(self.failures):,} failed"]
+        lines += ["  validation  folds  configuration"]
+        lines += [f"  {r.validation:10.3f}  {r.folds:2}/{self.task.folds:<2}  {r.Index}" for r in table.itertuples()]
+        if is_live:
+            lines = [line[: columns - 1] for line in lines]
+        print(f"\x1b[{self._drawn}F\x1b[J" * bool(self._drawn) + "\n".join(lines), file=sys.stderr, flush=True)
+        self._drawn = len(lines) * is_live
+
+    def _ranked(self, fold: int) -> list[str]:
+        names = [name for name in self.grid if (name, fold) in self.results and (name, fold) not in self.pruned]
+        return sorted(names, key=lambda name: (self.results[name, fold].rank, name))
+
+    def chosen(self) -> list[str]:
+        """For each fold, the best on that fold's validation rows."""
+        ranked = [self._ranked(fold) for fold in range(self.task.folds)]
+        if not all(ranked):
+            raise InputError(
+                f"In fold {ranked.index([])}, every trial that was not pruned failed. {some(self.failure_texts, 3)}"
+            )
+        return [names[0] for names in ranked]
+
+    def means(self) -> pd.DataFrame:
+        """By configuration, the leader first: the best mean validation score, and then the least loss."""
+        rows = [
+            (name, r.validation, r.loss, r.seconds, (name, f) in self.pruned)
+            for (name, f), r in sorted(self.results.items())
+        ]
+        by_name = pd.DataFrame(rows, columns=["name", "validation", "loss", "seconds", "pruned"]).groupby("name")
+        table = by_name[["validation", "loss"]].mean().join(by_name[["seconds", "pruned"]].sum())
+        table = table.assign(folds=by_name.size(), order=-table["validation"].astype(float).round(9))
+        return table.sort_values(["order", "loss", "name"]).drop(columns="order")
+
+    @property
+    def complete(self) -> list[str]:
+        """The configurations that have a result for every fold, the leader first."""
+        table = self.means()
+        return list(table.index[table["folds"] == self.task.folds])
+
+    @property
+    def failure_texts(self) -> list[str]:
+        return [f"{name}, fold {fold}: {why}" for (name, fold), why in sorted(self.failures.items())]
+
+    def outputs(self, names: list[str], role: str) -> list[np.ndarray]:
+        """From each fold, those of the configuration named for it."""
+        return [getattr(self.results[name, fold], role) for fold, name in enumerate(names)]
+
+    def fits(self, name: str) -> list[Progress]:
+        """A configuration's finished models. Folds that were pruned, or whose weights were deleted, are trained."""
+        trials, problems = self.trials[name], []
+        found = {trial.fold: trial.job.finished() for trial in trials}
+        if left := [trial for trial in trials if not found[trial.fold]]:
+            run_trials(left, self.grid, self.config, lambda _, failure: problems.append(failure))
+        fits = [fit for trial in trials if (fit := found[trial.fold] or trial.job.finished())]
+        if len(fits) < len(trials):
+            raise InputError(f"{name} leads, but could not be trained to the end: {some(filter(None, problems), 1)}")
+        return fits

@@ -1,0 +1,58 @@
+"""TensorBoard logs, in a folder or a bucket."""
+
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pulmo_ray.base import storage
+
+_COPY_EVERY_S = 10
+
+
+class Board:
+    """Each run is one event file with a fixed name, written anew, so that a rerun draws no curve twice."""
+
+    def __init__(self, folder: str, run: str = "") -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+
+        self._url = storage.join(folder, *filter(None, [run]), "events.out.tfevents.0.pulmo")
+        self._scratch = tempfile.TemporaryDirectory()
+        self._writer, self._due = EventsWriter(f"{self._scratch.name}/events"), 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._copy()
+        self._writer.close()
+        self._scratch.cleanup()
+
+    def _add(self, summary: Any, step: int) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._writer.write_event(Event(summary=summary, step=step, wall_time=time.time()))
+
+    def scalars(self, values: Mapping[str, float], step: int) -> None:
+        from tensorboardX.summary import scalar
+
+        for name, value in values.items():
+            self._add(scalar(name, value), step)
+
+    def hyperparameters(self, settings: dict[str, Any], results: dict[str, float]) -> None:
+        from tensorboardX.summary import hparams
+
+        for summary in hparams(settings, results):
+            self._add(summary, 0)
+        self.scalars(results, 0)
+
+    def share(self) -> None:
+        """Let TensorBoard see what there is so far, now and then."""
+        if time.monotonic() > self._due:
+            self._copy()
+            self._due = time.monotonic() + _COPY_EVERY_S
+
+    def _copy(self) -> None:
+        self._writer.flush()
+        storage.write(self._url, next(Path(self._scratch.name).iterdir()).read_bytes())

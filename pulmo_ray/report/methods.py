@@ -1,0 +1,77 @@
+"""A methods paragraph, from the settings that were used."""
+
+from importlib.metadata import version
+
+from pulmo_ray.base.predictions import Classified, Predictions
+from pulmo_ray.base.records import Recipe
+from pulmo_ray.config.pretrain import PretrainConfig
+from pulmo_ray.config.train import SweepConfig
+from pulmo_ray.report.evaluation import method
+from pulmo_ray.stats.resampling import Resampler
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _features(recipes: list[Recipe]) -> str:
+    ways: dict[str, list[str]] = {}
+    for recipe in recipes:
+        if recipe.tissue is None:
+            way = "Features were imported from another tool, for"
+        else:
+            size = f"{recipe.tile_um:g} µm" if recipe.tile_um else "256, 512 or 1,024 px, by magnification,"
+            way = f"Tiles of {size} with at least {recipe.tissue.min_tissue:.0%} tissue were encoded with"
+        ways.setdefault(way, []).append(recipe.encoder)
+    return " ".join(f"{way} {_listed(names)}." for way, names in ways.items())
+
+
+def _design(config: SweepConfig, folds: int) -> str:
+    if config.splits:
+        return f"a supplied split of {folds} {'folds' if folds > 1 else 'fold'}, checked to share no patient"
+    if config.holdout:
+        return f"a stratified hold-out of {config.holdout:.0%} of patients, with 10% for validation"
+    kept = f"with each {config.holdout_by} in one fold" if config.holdout_by else "stratified and grouped by patient"
+    return f"{folds}-fold cross-validation, {kept}, with a fifth of each fold's training patients for validation"
+
+
+def training_text(
+    config: SweepConfig,
+    recipes: list[Recipe],
+    aggregators: list[str],
+    configurations: int,
+    tested: Predictions,
+    baselines: list[str],
+) -> str:
+    is_classified = isinstance(tested, Classified)
+    score, loss = ("macro AUC", "cross-entropy") if is_classified else ("C-index", "a likelihood of four time bins")
+    kept = "loss" if config.select == "loss" else score
+    sentences = [
+        _features(recipes),
+        f"Slide-level models of {config.target or config.time} ({_listed(aggregators)}) were trained on {loss} with "
+        f"Adam (learning rate {config.learning_rate:g}, cosine decay) for up to {config.epochs} epochs, with a "
+        f"patience of {config.patience}, keeping the epoch with the best validation {kept}.",
+        f"The settings {_listed(config.setting or [''])} were fixed." * bool(config.setting),
+        f"In place of those values, {_listed(config.space or [''])} were searched." * bool(config.space),
+        f"They were tested on {len(tested):,} samples of {tested.patients:,} patients "
+        f"by {_design(config, tested.folds)}.",
+        f"In each fold, the best of {configurations} configurations by validation {score} predicted the test rows."
+        * (configurations > 1),
+        f"After {config.prune} epochs, only the best third in each fold trained on." * bool(config.prune),
+        method(Resampler(config.resamples, seed=config.seed), tested.folds),
+        "Configurations were compared on the same patients, with Holm's adjustment." * (configurations > 1),
+        f"Baselines ({_listed(baselines or [''])}) used ridge {'logistic' if is_classified else 'Cox'} regression"
+        f"{f', with {_listed(config.covariates)} as clinical variables' if config.covariates else ''}."
+        if baselines
+        else "",
+        f"The analysis used pulmo_ray {version('pulmo-ray')}.",
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def pretraining_text(config: PretrainConfig, tiles: int, slides: int, transductive: bool) -> str:
+    seen = "Tested patients were not left out (transductive)." if transductive else "Tested patients were left out."
+    return (
+        f"{config.encoder.rpartition('/')[2]} was adapted by DINO with LoRA (rank 8, alpha 16) for "
+        f"{config.steps:,} steps of {config.batch:,} tiles, drawn from {tiles:,} tiles of {slides:,} slides. {seen}"
+    )
