@@ -26,4 +26,4 @@ accept: install
 	$(BIN)/pytest -m accept -s --timeout 3600
 
 bench: install
-	for stage in read extract archive evaluate train; do $(BIN)/python -m benchmarks.$$stage || exit 1; done
+	for stage in read extract archive scale train sweep predict pretrain evaluate commands; do $(BIN)/python -m benchmarks.$$stage || exit 1; done

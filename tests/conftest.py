@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from pulmo_ray.cli.main import main
 from pulmo_ray.pipelines.runtime.session import ray_session
+from pulmo_ray.slides.generate import generate_cohort
 from tests import s3
 from tests.support import save_timm_folder
 
@@ -22,6 +23,7 @@ def environment(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(("AWS_", "RAY_ADDRESS", "PULMO_CLOUD"))]:
             patch.delenv(name)
         values = {"PULMO_CACHE": str(tmp_path_factory.mktemp("cache")), **s3.client_environment(s3.free_port())}
+        values["MLFLOW_DISABLE_TELEMETRY"] = "true"
         for name, value in values.items():
             patch.setenv(name, value)
         yield
@@ -58,6 +60,13 @@ def bucket(server, tmp_path):
 def tiny(tmp_path_factory):
     """A folder with a one-block ViT of random weights."""
     return save_timm_folder(tmp_path_factory.mktemp("encoders") / "tiny", seed=0)
+
+
+@pytest.fixture(scope="session")
+def cohort(tmp_path_factory):
+    """Sixteen generated slides, and labels.csv."""
+    generate_cohort(str(root := tmp_path_factory.mktemp("cohort")), patients=16, tiles=6)
+    return root
 
 
 @pytest.fixture

@@ -1,11 +1,16 @@
 """Generated slides, encoders, stores and tables for tests."""
 
+import html
 import json
+import os
+import shutil
+import subprocess
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 import tifffile
 
 from pulmo_ray.base.predictions import Classified, Survival
@@ -28,6 +33,25 @@ def section(seed=0, tiles=12, mpp=0.5):
 def make_slide(path, seed=0, tiles=12, mpp=0.5):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     write_svs(str(path), section(seed, tiles, mpp), mpp)
+    return path
+
+
+SCN = """<?xml version="1.0"?>
+<scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01"><collection sizeX="3584000" sizeY="1536000">
+<image><creationDate>2020-01-01T00:00:00Z</creationDate><device model="generated" version="1"/>
+<pixels sizeX="{0}" sizeY="{1}"><dimension sizeX="{0}" sizeY="{1}" r="0" ifd="0"/></pixels>
+<view sizeX="{2}" sizeY="{3}" offsetX="1536000" offsetY="640000" spacingZ="0"/>
+<scanSettings><objectiveSettings><objective>20</objective></objectiveSettings><illuminationSettings>
+<numericalAperture>0.4</numericalAperture><illuminationSource>brightfield</illuminationSource>
+</illuminationSettings></scanSettings></image></collection></scn>"""
+
+
+def write_scn(path, pixels):
+    """A Leica slide at 0.5 µm/px, whose scanned part starts at 3072, 1280."""
+    height, width = pixels.shape[:2]
+    description = SCN.format(width, height, width * 500, height * 500)
+    scale = {"resolution": (20_000, 20_000), "resolutionunit": "centimeter"}
+    tifffile.imwrite(path, pixels, tile=(256, 256), compression="jpeg", description=description, metadata=None, **scale)
     return path
 
 
@@ -186,6 +210,25 @@ def reader_study(rng, readers=8, cases=120, effect=1.0, reader_spread=0.0):
             }
             parts.append(pd.DataFrame(columns))
     return pd.concat(parts, ignore_index=True)
+
+
+def in_browser(page, scratch):
+    """Open a page in Chromium, and return its text, its pictures' widths and how far it overflows the window."""
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    facts = "{text: d.body.innerText, widths: [...d.images].map(i => i.naturalWidth), "
+    facts += "overflow: d.documentElement.scrollWidth - d.documentElement.clientWidth}"
+    script = f"const d = this.contentDocument; out.textContent = JSON.stringify({facts})"
+    frame = f'<pre id="out"></pre><iframe width="1100" height="50000" src="{page.as_uri()}" onload="{script}"></iframe>'
+    (scratch / "frame.html").write_text(frame)
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    flags += ["--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    flags += ["--allow-file-access-from-files", f"--user-data-dir={scratch}/browser", "--dump-dom"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    done = subprocess.run(
+        [browser, *flags, (scratch / "frame.html").as_uri()], capture_output=True, text=True, check=True
+    )
+    return json.loads(html.unescape(done.stdout.partition('<pre id="out">')[2].partition("</pre>")[0]))
 
 
 def read_csv(path, **options):

@@ -1,6 +1,6 @@
 """ABMIL as the papers train it: float32, a .pt file loaded at each step, one fold after another. Prints the AUC.
 
-Usage: PT_FOLDER LABELS SPLITS. It is given our splits, and stops early as PulmoFoundation does.
+Usage: PT_FOLDER LABELS SPLITS [RATE]. It is given our splits, and stops early as PulmoFoundation does.
 """
 
 import copy
@@ -11,7 +11,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
-folder, labels, splits = sys.argv[1:]
+folder, labels, splits, rate = [*sys.argv[1:], "2e-4"][:4]
 label = pd.read_csv(labels, dtype=str).set_index("slide_id")["label"].astype("category").cat.codes
 
 
@@ -33,7 +33,7 @@ for _, rows in pd.read_csv(splits, dtype=str).groupby("fold"):
     model = nn.ModuleList(
         [project, nn.Sequential(nn.Linear(512, 128), nn.Tanh(), nn.Linear(128, 1)), nn.Linear(512, 2)]
     )
-    optimiser = torch.optim.Adam(model.parameters(), 2e-4, weight_decay=1e-5)
+    optimiser = torch.optim.Adam(model.parameters(), float(rate), weight_decay=1e-5)
     schedule, best = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 25), (-1.0, 0, model)
     for epoch in range(25):
         for slide in train.sample(frac=1, random_state=epoch):

@@ -20,7 +20,7 @@ TRANSDUCTIVE = "Transductive: the encoder saw slides of tested patients in pretr
 
 def slides_by_patient(options: IdOptions, *urls: str | None) -> dict[str, set[str]]:
     """Every slide that the tables give each patient, with or without a label. Both kinds of id are folded."""
-    owned = defaultdict(set)
+    owned: dict[str, set[str]] = defaultdict(set)
     for table in (read_clinical(url, options) for url in urls if url):
         column = table.find(*filter(None, [options.slide_col]), *SLIDE_COLUMNS, "path")
         slides = table.cells[column] if column else pd.Series("", table.cells.index)

@@ -64,6 +64,11 @@ class Options(BaseModel):
 
     def _spare_inputs(self) -> Self:
         values = dict(self)
+        if "/runtime_resources/working_dir_files/" in (values.get("out") or ""):
+            raise InputError(
+                f"{values['out']} is in the job's working folder, which is deleted when the job ends. Write to a "
+                "bucket, or to an absolute path."
+            )
         written = {storage.identity(storage.join(values["out"], f"{name}.csv")) for name in self.tables}
         for value in (value for given in values.values() for value in (given if isinstance(given, list) else [given])):
             if isinstance(value, str) and storage.identity(value) in written:

@@ -39,7 +39,7 @@ class Corpus:
 
     def fetch(self, tiles: np.ndarray) -> list[tuple[str, bytes]]:
         """Each tile's shard and JPEG. Neighbours are read together."""
-        wanted, found = np.unique(tiles), {}
+        wanted, found = np.unique(tiles), dict[int, tuple[str, bytes]]()
         shards = np.searchsorted(self.firsts, wanted, "right") - 1
         for run in np.split(np.arange(len(wanted)), np.flatnonzero((np.diff(wanted) > 1) | (np.diff(shards) > 0)) + 1):
             url, base, start = (
@@ -73,7 +73,7 @@ def batches(corpus: Corpus, order: Order, positions: Sequence[int], steps: range
                 return pool.map(corpus.fetch, [order.lane(window, position) for position in positions])
 
             try:
-                coming, lanes = read(steps.start // order.window), []
+                coming, lanes = read(steps.start // order.window), list[list[tuple[str, bytes]]]()
                 for step in steps:
                     if not lanes or step % order.window == 0:
                         lanes, coming = list(coming), read(step // order.window + 1)

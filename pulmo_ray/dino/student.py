@@ -54,7 +54,7 @@ class Student(nn.Module):
             if isinstance(module, nn.Linear | nn.Conv2d) and not module.weight.requires_grad:
                 module.to(torch.bfloat16)
             if hasattr(module, "cast_input_dtype_enabled"):  # peft would copy each input to float32 and back.
-                module.cast_input_dtype_enabled = False
+                module.cast_input_dtype_enabled = False  # type: ignore[assignment]
 
 
 def adapter_files(tensors: dict[str, Tensor]) -> tuple[bytes, bytes]:

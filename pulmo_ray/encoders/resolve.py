@@ -44,16 +44,22 @@ def resolve_encoders(names: list[str], local: str | None = None) -> list[Encoder
     return list({encoder.spec.name: encoder for encoder in resolve_by_name(names, local).values()}.values())
 
 
-def resolve_by_name(names: list[str], local: str | None = None) -> dict[str, Encoder]:
+def resolve_by_name(names: list[str], local: str | None = None, must_use: bool = True) -> dict[str, Encoder]:
+    """With `must_use`, a `local` folder that holds none of their weights is taken for a mistake."""
     records = {name: adapters.read_record(storage.absolute(name)) for name in names if is_folder(name)}
     plain = [name for name in dict.fromkeys(names) if not records.get(name)]
-    found = dict(zip(plain, _resolve_plain(plain, local), strict=True)) if plain else {}
+    found = (
+        dict(zip(plain, _resolve_plain(plain, local, must_use and len(plain) == len(set(names))), strict=True))
+        if plain
+        else {}
+    )
     found |= {name: _adapted(storage.absolute(name), record, local) for name, record in records.items() if record}
     return {name: found[name] for name in names}
 
 
 def _adapted(folder: str, record: adapters.AdapterRecord, local: str | None) -> Encoder:
-    [base] = resolve_encoders([record.base], local or record.base_location)
+    is_there = record.base_location and Path(record.base_location).exists()
+    base = resolve_by_name([record.base], record.base_location if is_there else local, must_use=False)[record.base]
     if base.digest != record.base_weights:
         raise InputError(f"{folder} was trained on other weights of {record.base} than {base.files[0]}. Use --weights.")
     file = adapters.local_weights(folder, record)
@@ -66,7 +72,7 @@ def _folder_name(name: str, content: bytes) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_.]', '-', name).lstrip('.')}-{hashlib.sha256(content).hexdigest()[:8]}"
 
 
-def _resolve_plain(names: list[str], local: str | None) -> list[Encoder]:
+def _resolve_plain(names: list[str], local: str | None, must_use: bool) -> list[Encoder]:
     specs = [_spec(name) for name in names]
     where = Path(local).expanduser().absolute() if local else None
     if where and not where.exists():
@@ -77,7 +83,7 @@ def _resolve_plain(names: list[str], local: str | None) -> list[Encoder]:
         assert where
         alone = len(specs) == 1 and (where.is_dir() or part is specs[0])
         found[part.name] = weights.find_local(part, where, alone)
-    if where and not any(found.values()):
+    if where and must_use and not any(found.values()):
         expected = ", ".join(f"{spec.name}/{Path(spec.files[0]).name}" for spec in specs)
         raise InputError(f"--weights {local} holds no weights for these encoders. Expected below it: {expected}.")
     encoders = []

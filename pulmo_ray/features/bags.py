@@ -71,8 +71,9 @@ class Bags:
 
 
 def _cells(shard: Shard) -> np.ndarray | None:
-    has_place = shard.corners is not None and shard.info.tile_px
-    return (shard.corners // shard.info.tile_px).astype(np.int32) if has_place else None  # type: ignore[operator]
+    if shard.corners is None or not shard.info.tile_px:
+        return None
+    return (shard.corners // shard.info.tile_px).astype(np.int32)
 
 
 def bag_of(shards: list[Shard]) -> Bag:

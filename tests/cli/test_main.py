@@ -103,11 +103,8 @@ def test_list_and_doctor(pulmo):
 
 
 def test_the_docs_name_only_flags_that_exist():
-    flags = {flag(name) for verb in VERBS for name in verb.config.model_fields} | {
-        "--help",
-        "--no-build-isolation",
-        "--bucket",
-    }
+    flags = {flag(name) for verb in VERBS for name in verb.config.model_fields} | {"--help"}
+    flags |= {"--no-build-isolation", "--bucket", "--logdir", "--runtime-env", "--working-dir"}  # Of other programs.
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", page.read_text())) <= flags, page
 

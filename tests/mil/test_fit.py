@@ -90,7 +90,7 @@ def test_models_import_on_a_host_without_ray_or_the_readers():
     script = """
 import importlib, pkgutil, sys
 sys.modules.update(dict.fromkeys(["ray", "cucim", "openslide", "obstore"]))
-for name in ("pulmo_ray.encoders", "pulmo_ray.mil"):
+for name in ("pulmo_ray.encoders", "pulmo_ray.dino", "pulmo_ray.mil"):
     for module in pkgutil.walk_packages(importlib.import_module(name).__path__, name + "."):
         print(importlib.import_module(module.name).__name__)
 """

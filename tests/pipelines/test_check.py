@@ -50,3 +50,13 @@ def test_confounding_is_found_where_it_is_and_not_among_many_small_sites():
     strength, p = association(label, label.where(rng.random(120) < 0.9, 1 - label))
     assert strength > 0.4 and p < 0.01
     assert association(label, pd.Series(rng.integers(50, size=120)))[1] > 0.01
+
+
+def test_an_edited_mask_is_never_overwritten(pulmo, cluster, tmp_path):
+    arguments = "check", make_slide(tmp_path / "a.svs"), "--out", tmp_path / "out"
+    pulmo(*arguments)
+    pulmo(*arguments)
+    mask = Image.open(path := tmp_path / "out/masks/a.png")
+    mask.putpixel((0, 0), 255)
+    mask.save(path)
+    assert "were edited" in pulmo(*arguments, status=2).err and Image.open(path).getpixel((0, 0)) == 255

@@ -2,7 +2,6 @@ import json
 
 import numpy as np
 import pytest
-import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
@@ -10,7 +9,7 @@ from PIL import Image, ImageDraw
 from pulmo_ray.base.errors import SlideError
 from pulmo_ray.slides.generate import write_svs
 from pulmo_ray.slides.grid import lay_grid
-from tests.support import make_slide, open_one, section
+from tests.support import make_slide, open_one, section, write_scn
 
 
 def masks_of(path, **options):
@@ -102,23 +101,8 @@ def test_users_masks_override(tmp_path):
         assert corners_of(path, masks=masks) == {(x, y) for x in (0, 256, 512) for y in (0, 256, 512)} - {(256, 256)}
 
 
-SCN = """<?xml version="1.0"?>
-<scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01"><collection sizeX="2560000" sizeY="1536000">
-<image><creationDate>2020-01-01T00:00:00Z</creationDate><device model="generated" version="1"/>
-<pixels sizeX="{side}" sizeY="{side}"><dimension sizeX="{side}" sizeY="{side}" r="0" ifd="0"/></pixels>
-<view sizeX="{nm}" sizeY="{nm}" offsetX="1536000" offsetY="640000" spacingZ="0"/>
-<scanSettings><objectiveSettings><objective>20</objective></objectiveSettings><illuminationSettings>
-<numericalAperture>0.4</numericalAperture><illuminationSource>brightfield</illuminationSource>
-</illuminationSettings></scanSettings></image></collection></scn>"""
-
-
 def test_a_bounds_offset_moves_tiles_and_qupath_masks_alike(tmp_path):
-    path, side = tmp_path / "a.scn", len(section())
-    description = SCN.format(side=side, nm=side * 500)
-    scale = {"resolution": (20_000, 20_000), "resolutionunit": "centimeter"}
-    tifffile.imwrite(
-        path, section(), tile=(256, 256), compression="jpeg", description=description, metadata=None, **scale
-    )
+    path, side = write_scn(tmp_path / "a.scn", section()), len(section())
     assert corners_of(path) == {(x + 3072, y + 1280) for x, y in corners_of(make_slide(tmp_path / "b.svs"))}
     with open_one(path) as opened:
         assert opened.slide.bounds == (3072, 1280, side, side)

@@ -36,13 +36,13 @@ def describe(row: dict[str, object]) -> str:
 
 def slide_table(answers: Answers) -> pd.DataFrame:
     """What became of each slide. Under several recipes, the worst."""
-    rows = {}
+    rows: dict[str, tuple[str, int | None, str]] = {}
     for supply in answers.supplies.values():
         rows |= {name: ("done", None, "") for name in supply.files if name not in rows}
         for name, entry in supply.entries.items():
             if rows.get(name, ("done",))[0] == "done":
                 tiles = entry.shard.tiles if entry.shard and entry.status == "done" else 0
-                rows[name] = (entry.status, tiles, entry.reason)  # type: ignore[assignment]
+                rows[name] = (entry.status, tiles, entry.reason)
     rows |= {name: ("failed", None, reason) for name, reason in answers.failures.items()}
     table = pd.DataFrame(
         [(name, *rows[name]) for name in sorted(rows)], columns=["slide_id", "status", "tiles", "reason"]

@@ -148,7 +148,7 @@ def canvas_of(shard: Shard, origin: Attempt, rows: np.ndarray, cache_gb: float) 
 
     info, corners = shard.info, shard.corners
     assert corners is not None and info.tile_px
-    frame, backdrop, tiles = Frame.of(info, corners), None, {}
+    frame, backdrop, tiles = Frame.of(info, corners), None, dict[int, np.ndarray]()
     with suppress(SlideError, InputError):
         if origin.path and not info.recipe.imported_from and (source := source_at(origin.path)).size == origin.bytes:
             with opened(source, TilingOptions().tissue, cache_gb) as found:

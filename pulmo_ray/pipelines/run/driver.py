@@ -20,7 +20,7 @@ from pulmo_ray.pipelines.predict.driver import predict
 from pulmo_ray.pipelines.run.dry_run import dry_run
 from pulmo_ray.pipelines.run.stages import earlier_check, pretraining_of, run_check, run_pretraining
 from pulmo_ray.pipelines.run.study import Study, StudyTask, read_study
-from pulmo_ray.pipelines.run.survey import Survey, survey
+from pulmo_ray.pipelines.run.survey import Survey, survey, weights_for
 from pulmo_ray.pipelines.runtime.session import one_session
 from pulmo_ray.pipelines.sweep.driver import sweep
 from pulmo_ray.report.methods import pretraining_text
@@ -96,7 +96,9 @@ class _Work:
 
     def extract(self, cohort: str, encoders: list[str]) -> None:
         _say(f"Extracting the features of {cohort}.")
-        outcome = extract.run(self.study.cohorts[cohort].extract.model_copy(update={"encoder": encoders}))
+        config, named = self.study.cohorts[cohort].extract, self.found.encoders
+        weights = weights_for(config.weights, [named[name] for name in encoders if name in named])
+        outcome = extract.run(config.model_copy(update={"encoder": encoders, "weights": weights}))
         self.failures += [f"{cohort}: {failure}" for failure in outcome.failures]
         self.page.add_slides(cohort, outcome.table)
 

@@ -70,7 +70,7 @@ def dry_run(study: Study, found: Survey) -> Outcome:
     adapted: list[str] = []
     if pretraining := pretraining_of(study, found):
         is_done = read_record(pretraining.out) is not None
-        encoders += resolve_encoders([pretraining.out], home.weights) if is_done else []
+        encoders += resolve_encoders([pretraining.out]) if is_done else []
         adapted = [encoders[-1].spec.name if is_done else "the adapted encoder"]
         work = f"{pretraining.steps:,} steps of {pretraining.batch:,} tiles, from {len(found.pretraining):,} slides"
         rows.append(("pretrain", work, "done" if is_done else "to run"))
@@ -80,10 +80,10 @@ def dry_run(study: Study, found: Survey) -> Outcome:
     names = ", ".join(dict.fromkeys([*ledgers, *adapted]))
     rows.append((f"extract {study.development}", names, f"{left:,} slides to run" if left else "done"))
     for name, task in study.tasks.items():
-        own, cohort = [*found.encoders_of(task), *adapted], found.cohorts[name]
+        own, planned = [*found.encoders_of(task), *adapted], found.cohorts[name]
         count = sum(pairs_with(point.aggregator, encoder) for point in points_of(task.sweep) for encoder in own)
-        folds, trials = cohort.splits["fold"].nunique(), _trials_left(task, own)
-        patients = cohort.samples["patient_id"].nunique()
+        folds, trials = planned.splits["fold"].nunique(), _trials_left(task, own)
+        patients = planned.samples["patient_id"].nunique()
         work = f"{count * folds:,} trials: {count:,} configurations × {folds} folds, on {patients:,} patients"
         rows.append((f"sweep {name}", work, "to run" if trials is None else f"{trials:,} to run" if trials else "done"))
         rows += [(f"predict {name}", f"{other}, by the sweep's leader", "after the sweep") for other in task.external]

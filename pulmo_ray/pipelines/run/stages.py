@@ -9,7 +9,7 @@ from pulmo_ray.config.pretrain import DinoOptions, PretrainConfig
 from pulmo_ray.config.slides import CheckConfig, TilingOptions
 from pulmo_ray.pipelines import check
 from pulmo_ray.pipelines.run.study import Study
-from pulmo_ray.pipelines.run.survey import Survey
+from pulmo_ray.pipelines.run.survey import Survey, weights_for
 from pulmo_ray.slides.sources import Source
 
 FORMAT = 1
@@ -38,12 +38,15 @@ def run_check(config: CheckConfig, sources: list[Source]) -> pd.DataFrame:
 
 def pretraining_of(study: Study, found: Survey) -> PretrainConfig | None:
     """Each choice of settings and slides has its own folder, and all share their tiles."""
-    if (config := study.pretrain) is None:
+    if (config := study.pretrain) is None or found.base is None:
         return None
-    deciding = {*DinoOptions.model_fields, *TilingOptions.model_fields, "encoder", "tiles_per_slide", "patches"}
-    key = key_for(config.model_dump(include=deciding), [(s.slide_id, s.stamp) for s in found.pretraining])
+    deciding = {*DinoOptions.model_fields, *TilingOptions.model_fields, "tiles_per_slide", "patches"}
+    key = key_for(
+        config.model_dump(include=deciding), found.base.digest, [(s.slide_id, s.stamp) for s in found.pretraining]
+    )
     tiles = config.tiles or storage.join(config.out, "tiles")
-    return config.model_copy(update={"out": storage.join(config.out, key[:8], "adapted"), "tiles": tiles})
+    places = {"out": storage.join(config.out, key[:8], "adapted"), "tiles": tiles}
+    return config.model_copy(update=places | {"weights": weights_for(config.weights, [found.base])})
 
 
 def run_pretraining(config: PretrainConfig, found: Survey, checked: dict[str, pd.DataFrame]) -> Outcome:

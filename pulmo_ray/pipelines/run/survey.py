@@ -12,7 +12,7 @@ from pulmo_ray.cohort.covariates import read_covariates
 from pulmo_ray.cohort.exposure import slides_by_patient, slides_of
 from pulmo_ray.config.cohort import CohortOptions
 from pulmo_ray.config.predict import PredictConfig
-from pulmo_ray.encoders.resolve import Encoder, resolve_by_name, resolve_encoders
+from pulmo_ray.encoders.resolve import Encoder, resolve_by_name
 from pulmo_ray.mil.registry import AGGREGATORS
 from pulmo_ray.pipelines.predict.samples import outcome_samples
 from pulmo_ray.pipelines.pretrain.tiles import chosen_slides
@@ -32,9 +32,15 @@ class Survey:
     cohorts: dict[str, Cohort]
     tested: dict[str, set[str]]
     pretraining: list[Source]
+    base: Encoder | None
 
     def encoders_of(self, task: StudyTask) -> list[str]:
         return list(dict.fromkeys(self.encoders[name].spec.name for name in task.sweep.encoder))
+
+
+def weights_for(given: str | None, encoders: list[Encoder]) -> str | None:
+    """A study has one folder of weights, which need not hold any for these encoders."""
+    return given if given and any(file.is_relative_to(given) for e in encoders for file in e.files) else None
 
 
 def pairs_with(aggregator: str, encoder: str) -> bool:
@@ -79,7 +85,11 @@ def survey(study: Study) -> Survey:
             "every slide is of a patient who is tested, so none is left to pretrain on. Give `pretrain` other "
             "`slides`, test on a `holdout`, or set `transductive: true`."
         )
-    return Survey(sources, _encoders(study), cohorts, tested, kept)
+    encoders, base, given = _encoders(study), _base(study), home.extract.weights
+    needs_weights = any(AGGREGATORS[p.aggregator].weights for t in study.tasks.values() for p in points_of(t.sweep))
+    if given and not needs_weights and not weights_for(given, [*encoders.values(), *filter(None, [base])]):
+        raise study.shared.error(f"{given} holds no weights for this study's models.", "weights")
+    return Survey(sources, encoders, cohorts, tested, kept, base)
 
 
 def _development(task: StudyTask, urls: dict[str, str]) -> Cohort:
@@ -121,16 +131,24 @@ def _encoders(study: Study) -> dict[str, Encoder]:
     home = study.cohorts[study.development].extract
     names = [name for task in study.tasks.values() for name in task.sweep.encoder]
     with located(study.shared, *(task.scope for task in study.tasks.values())):
-        found = resolve_by_name(names, home.weights)
+        found = resolve_by_name(names, home.weights, must_use=False)
     for task in study.tasks.values():
         for point in points_of(task.sweep):
             if not any(pairs_with(point.aggregator, found[name].spec.name) for name in task.sweep.encoder) and (
                 needs := AGGREGATORS[point.aggregator].encoder
             ):
                 raise task.scope.error(f"{point.aggregator} needs the encoder {needs[0]}.", "aggregator")
-    if study.pretrain and study.pretrain_scope:
-        from pulmo_ray.dino.student import require_vit
-
-        with located(study.pretrain_scope):
-            require_vit(resolve_encoders([study.pretrain.encoder], study.pretrain.weights)[0].spec)
     return found
+
+
+def _base(study: Study) -> Encoder | None:
+    if not (config := study.pretrain) or not study.pretrain_scope:
+        return None
+    from pulmo_ray.dino.student import require_vit
+
+    with located(study.pretrain_scope):
+        base = resolve_by_name([config.encoder], config.weights, "weights" in study.pretrain_scope.values)[
+            config.encoder
+        ]
+        require_vit(base.spec)
+    return base

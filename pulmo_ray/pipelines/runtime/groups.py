@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Callable
+from typing import Any
 
 from pulmo_ray.base.errors import InputError, OutageError, PulmoError
 from pulmo_ray.pipelines.runtime.nodes import Workers, at_home, attempts
@@ -40,12 +41,12 @@ def run_group(work: Callable[[int], None], what: str, count: int, workers: Worke
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     scaling = ScalingConfig(num_workers=count, use_gpu=use_gpu, resources_per_worker=booked)
     # A group that cannot be placed is tried for a minute at a time.
-    failures = FailureConfig(max_failures=TRIES - 1, controller_failure_limit=30 if workers.elastic else 1)
+    limits: dict[str, Any] = {"max_failures": TRIES - 1, "controller_failure_limit": 30 if workers.elastic else 1}
     try:
         for _ in attempts():
             failure: TrainingFailedError | None = None
             with tempfile.TemporaryDirectory() as scratch:
-                config = RunConfig(storage_path=scratch, failure_config=failures)
+                config = RunConfig(storage_path=scratch, failure_config=FailureConfig(**limits))
                 try:
                     TorchTrainer(loop, scaling_config=scaling, run_config=config).fit()
                 except TrainingFailedError as error:

@@ -50,11 +50,12 @@ def live_nodes() -> dict[str, Node]:
 
 
 def _status() -> Any:
+    """Ray's parsed form of this reply leaves out the requests that the autoscaler has found infeasible."""
     import ray
-    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+    from ray.core.generated import autoscaler_pb2
 
-    # Ray's parsed form of this reply leaves out the requests that the autoscaler has found infeasible.
-    return GetClusterStatusReply.FromString(ray._private.worker.global_worker.gcs_client.get_cluster_status(30))
+    reply = ray._private.worker.global_worker.gcs_client.get_cluster_status(30)  # type: ignore[attr-defined]
+    return autoscaler_pb2.GetClusterStatusReply.FromString(reply)  # type: ignore[attr-defined]
 
 
 def _is_elastic() -> bool:

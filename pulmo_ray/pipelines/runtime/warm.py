@@ -81,7 +81,7 @@ class WarmPool:
         from ray.util import ActorPool
 
         # Each actor is listed twice, so that its next message is there when it ends one.
-        pool, waiting, reading = ActorPool(self._actors * 2), deque(items), {}
+        pool, waiting, reading = ActorPool(self._actors * 2), deque(items), dict[Any, Any]()
         idle = list(self._readers)
         try:
             while waiting or reading:
@@ -90,7 +90,7 @@ class WarmPool:
                     read = reader.many.options(_generator_backpressure_num_objects=_AHEAD)
                     reading[read.remote(waiting.popleft())] = reader
                 [ready], _ = ray.wait(list(reading))
-                if (message := next(ready, None)) is None:
+                if (message := next(ready, None)) is None:  # type: ignore[arg-type]
                     idle.append(reading.pop(ready))
                 elif not self._actors:
                     yield ray.get(message)

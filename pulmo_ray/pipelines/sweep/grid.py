@@ -44,6 +44,11 @@ class Configuration:
         return re.sub(r"[^\w.=-]+", "_", self.name).strip("_")
 
     @property
+    def predictions(self) -> str:
+        """Within the sweep's folder."""
+        return f"configurations/{self.slug}.csv"
+
+    @property
     def facts(self) -> dict[str, Any]:
         return {"encoder": self.encoder, "aggregator": self.plan.aggregator} | self.varied
 

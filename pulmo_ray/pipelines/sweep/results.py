@@ -45,7 +45,7 @@ def write_results(standings: Standings, baselines: Baselines, config: SweepConfi
     tested = {name: scored(task, "test", standings.outputs([name] * task.folds, "test")) for name in names}
     others = baselines.predictions(val, test)
     for name, found in tested.items():
-        write_csv(storage.join(config.out, "configurations", f"{standings.grid[name].slug}.csv"), found.frame())
+        write_csv(storage.join(config.out, standings.grid[name].predictions), found.frame())
     for name, found in others.items():
         write_csv(storage.join(config.out, "baselines", f"{name.replace(' ', '_')}.csv"), found.frame())
 
@@ -105,7 +105,8 @@ def _leaderboard(
         "failed" if name not in tested else f"pruned in {pruned[name]} folds" if pruned[name] else "done"
         for name in names
     ]
-    return table.assign(status=status, name=names).reset_index(drop=True)
+    files = [standings.grid[name].predictions if name in tested else "" for name in names]
+    return table.assign(status=status, name=names, predictions=files).reset_index(drop=True)
 
 
 def _selection(standings: Standings, chosen: list[str]) -> pd.DataFrame:

@@ -55,7 +55,7 @@ class Trial:
     def read(self) -> Result | None:
         if (facts := read_document(self.url, FORMAT)) is None:
             return None
-        return Result(**facts | {role: np.array(facts[role]) for role in ("val", "test")})
+        return Result(val=np.array(facts.pop("val")), test=np.array(facts.pop("test")), **facts)
 
     def run(self, threads: int) -> dict[str, Any]:
         started, task = time.perf_counter(), self.job.task
@@ -66,7 +66,7 @@ class Trial:
             loss = float(-np.log(found.probability[found.truth].clip(1e-300)).mean())
         else:
             loss = min(epoch.val_loss for epoch in progress.history if epoch.stage == progress.history[-1].stage)
-        scores = {"validation": headline(found), "loss": loss, "seconds": time.perf_counter() - started}
+        scores: dict[str, Any] = {"validation": headline(found), "loss": loss, "seconds": time.perf_counter() - started}
         lists = {role: values.tolist() for role, values in outputs.items()}
         self.job.at_home(partial(write_document, self.url, FORMAT, **scores, history=progress.history, **lists))
         return scores

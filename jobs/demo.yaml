@@ -1,0 +1,9 @@
+# The study of `pulmo demo`, which generates these cohorts when it is run from the project's root.
+out: ../pulmo-demo
+cohorts:
+  development: {slides: ../pulmo-demo/cohort/slides, labels: ../pulmo-demo/cohort/labels.csv}
+  hospital_b: {slides: ../pulmo-demo/external/slides, labels: ../pulmo-demo/external/labels.csv}
+encoders: [resnet50]
+aggregators: [mean, abmil, clam-sb]
+tasks:
+  pattern: {target: pattern, by: [site], covariates: [age]}
