@@ -20,7 +20,7 @@ HEAD = "f" * 51 + "00000"
 BIN = Path(sys.executable).parent
 
 
-def _config(node_types, idle_minutes):
+def _config(node_types, idle_minutes, port):
     types = {
         name: {
             "resources": resources | {"object_store_memory": 3 * 10**8},
@@ -34,6 +34,7 @@ def _config(node_types, idle_minutes):
         "type": "external",
         "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
         "head_node_id": HEAD,
+        "gcs_address": f"127.0.0.1:{port}",
         **dict.fromkeys(
             ["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check", "launch_multiple"], True
         ),
@@ -64,7 +65,7 @@ def autoscaling(node_types, idle_minutes=0.5):
     fake = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
     fake |= {"RAY_CLOUD_INSTANCE_ID": HEAD, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD}
     with tempfile.TemporaryDirectory(prefix="ray") as scratch:  # Short, since sockets are made in it.
-        (file := Path(scratch, "cluster.yaml")).write_text(yaml.safe_dump(_config(node_types, idle_minutes)))
+        (file := Path(scratch, "cluster.yaml")).write_text(yaml.safe_dump(_config(node_types, idle_minutes, port)))
         flags = ["--head", "--block", "--num-cpus=0", "--disable-usage-stats", f"--autoscaling-config={file}"]
         flags += [
             f"--port={port}",

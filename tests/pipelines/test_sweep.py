@@ -14,7 +14,7 @@ from pulmo_ray.pipelines.sweep import standings
 from pulmo_ray.pipelines.train import plan
 from tests.support import in_browser, read_csv, shards_of, toy_cohort, write_store
 
-SMALL = {"target": "label", "folds": 3, "epochs": 3, "permutations": 200, "resamples": 200}
+SMALL = {"target": "label", "folds": 3, "epochs": 3, "learning_rate": 0.003, "permutations": 200, "resamples": 200}
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,7 @@ def test_each_fold_is_predicted_by_its_best_on_validation(swept):
 
 
 def test_a_trial_is_the_fit_of_train_and_the_page_opens(swept, tmp_path):
-    options = {"labels": swept / "labels.csv", "target": "label", "folds": 3, "epochs": 3}
+    options = {"labels": swept / "labels.csv", "target": "label", "folds": 3, "epochs": 3, "learning_rate": 0.003}
     pulmo_ray.train(swept / "store", encoder="toy", out=tmp_path, **options)
     assert (tmp_path / "predictions.csv").read_bytes() == (swept / "out/configurations/toy_abmil.csv").read_bytes()
     seen = in_browser(swept / "out/report.html", tmp_path)

@@ -71,14 +71,15 @@ def _obtain(resource: str, patience: float) -> bool:
     """Ask for one CPU or GPU. Wait while a node is on its way, and for `patience` seconds once none is."""
     import ray
 
-    request = ray.remote(num_cpus=0.01, num_gpus=0.01 * (resource == "GPU"))(lambda: None).remote()
+    # A group, since a task that cannot be placed makes Ray print a warning.
+    request = ray.util.placement_group([{resource: 0.01}])
     started = coming = reminded = time.monotonic()
     try:
         while not _has(resource):
             state, now = _status().autoscaling_state, time.monotonic()
             if state.pending_instance_requests or state.pending_instances or state.failed_instance_requests:
                 coming = now
-            is_refused = any(resource in asked.resources_bundle for asked in state.infeasible_resource_requests)
+            is_refused = any(request.id.hex() in asked.details for asked in state.infeasible_gang_resource_requests)
             if now - coming > (patience if is_refused or not _is_elastic() else max(patience, _ANSWER_S)):
                 return False
             if now - reminded > _REMIND_S:
@@ -88,7 +89,7 @@ def _obtain(resource: str, patience: float) -> bool:
             time.sleep(0.25)
         return True
     finally:
-        ray.cancel(request)
+        ray.util.remove_placement_group(request)
 
 
 def find_workers(device: str) -> Workers:

@@ -19,6 +19,8 @@ _QUIET = {
     # Ray's C++ core writes notices straight to stderr, one of them for every actor pool that can restart.
     "RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal"),
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    # Asking whether a GPU can be had would otherwise print an error on every cluster that has none.
+    "RAY_SCHEDULER_EVENTS": "0",
 }
 # Despite its name, 0 keeps Linux on loopback too.
 _REACHABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"

@@ -21,6 +21,7 @@ from pulmo_ray.pipelines.sweep.trials import Trial
 from pulmo_ray.pipelines.train.folds import placed
 from pulmo_ray.pipelines.train.workers import fit_resources
 
+_ACTOR_START_S = 4
 _TUNE = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -39,6 +40,12 @@ def _trackers(config: SweepConfig) -> list[Any]:
         "wandb": lambda: wandb.WandbLoggerCallback(project=name),
     }
     return [makers[tracker]() for tracker in dict.fromkeys(config.track)]
+
+
+def _actors_worth_starting(trials: list[Trial], bag_bytes: float) -> int:
+    """By a low estimate of the work, so that only a tiny sweep is held back."""
+    steps = sum(len(trial.job.task.train) * (trial.until or trial.job.task.options.epochs) for trial in trials)
+    return 1 + int(steps * (0.003 + 2e-8 * bag_bytes) / _ACTOR_START_S)
 
 
 def _trainable(shared: Any, threads: int) -> Any:
@@ -105,8 +112,11 @@ def run_trials(
                     failure_config=tune.FailureConfig(max_failures=TRIES - 1),
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 )
-                names = {"trial_dirname_creator": lambda trial: trial.trial_id}
-                search = tune.TuneConfig(reuse_actors=True, **names)  # type: ignore[arg-type]
+                search = tune.TuneConfig(
+                    reuse_actors=True,
+                    max_concurrent_trials=_actors_worth_starting(left, sizes.mean()),
+                    trial_dirname_creator=lambda trial: trial.trial_id,
+                )
                 space = {"trial": tune.grid_search(points)}
                 tune.Tuner(trainable, param_space=space, tune_config=search, run_config=run).fit()
             if not open_numbers:
