@@ -29,6 +29,7 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m7i.2xlarge
+      IamInstanceProfile: {Name: pulmo-head}  # CHANGE: it needs your bucket, EC2, and iam:PassRole for the workers' role.
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 300, VolumeType: gp3, Encrypted: true}}
   gpu:

@@ -9,6 +9,7 @@ SLIDE_SUFFIXES = (
     *(".ndpi", ".mrxs", ".scn", ".bif", ".svslide", ".dcm", ".kfb", ".sdpc"),
 )
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
+PATH_COLUMNS = ("path", "wsi", "image_path", "slide_path", "file", "filename")
 FEATURE_SUFFIXES = (".h5", ".hdf5", ".pt", ".parquet")
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 import pandas as pd
 
 from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.base.names import slide_id_of
-from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, find_column, patient_ids
+from pulmo_ray.base.names import PATH_COLUMNS, slide_id_of
+from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, patient_ids
 from pulmo_ray.base.records import Seen
 from pulmo_ray.base.tables import fold_spelling, is_missing
 from pulmo_ray.cohort.labels import read_clinical
@@ -19,13 +19,20 @@ TRANSDUCTIVE = "Transductive: the encoder saw slides of tested patients in pretr
 
 
 def slides_by_patient(options: IdOptions, *urls: str | None) -> dict[str, set[str]]:
-    """Every slide that the tables give each patient, with or without a label. Both kinds of id are folded."""
+    """Every slide that the tables give each patient, with or without a label. Both kinds of id are folded.
+
+    In a table without patients, each slide stands for itself.
+    """
     owned: dict[str, set[str]] = defaultdict(set)
-    for table in (read_clinical(url, options) for url in urls if url):
-        column = table.find(*filter(None, [options.slide_col]), *SLIDE_COLUMNS, "path")
+    tables = [read_clinical(url, options, *PATH_COLUMNS) for url in urls if url]
+    for name in filter(None, [options.slide_col, options.patient_col]):
+        if not any(table.find(name) for table in tables):
+            tables[0].require(name)
+    for table in tables:
+        column = table.find(*filter(None, [options.slide_col]), *SLIDE_COLUMNS, *PATH_COLUMNS)
         slides = table.cells[column] if column else pd.Series("", table.cells.index)
         named = table.find(*filter(None, [options.patient_col]), *PATIENT_COLUMNS) or column
-        named = named or find_column(table, options.patient_col or "patient_id", ())
+        named = named or table.require("patient_id", remedy="Name it with --patient-col.")
         known = ~is_missing(table.cells[named])
         for patient, cell in zip(patient_ids(table.rows(known), named, slides[known]), slides[known], strict=True):
             owned[fold_spelling(patient)] |= {_key(name) for name in cell.split(";") if name.strip()}
@@ -46,15 +53,42 @@ def seen_of(fingerprints: Iterable[tuple[str, str]]) -> Seen:
     return Seen(slides=frozenset(map(fold_spelling, ids)), fingerprints=contents, barcodes=_barcodes(ids))
 
 
+def _stems(key: str) -> list[str]:
+    """`s1_0_0` may be a patch of the slide `s1`, and `p1-a` a slide of the patient `p1`."""
+    return [key[: gap.start()] for gap in re.finditer(r"[\W_]|$", key)]
+
+
 def slides_of(patients: Iterable[str], owned: Mapping[str, set[str]], slide_ids: Iterable[str]) -> set[str]:
-    """The patients' slides: by the tables, or because a slide's id is, or begins with, its patient's."""
+    """The patients' slides: those whose id is, or begins with, the patient's or that of a slide in the tables."""
     wanted = set(map(fold_spelling, patients))
-    listed = {slide for patient in wanted for slide in owned.get(patient, ())}
+    wanted |= {slide for patient in wanted for slide in owned.get(patient, ())}
+    return {name for name in slide_ids if not wanted.isdisjoint(_stems(fold_spelling(name)))}
 
-    def is_theirs(key: str) -> bool:
-        return key in listed or any(key[: gap.start()] in wanted for gap in re.finditer(r"[\W_]|$", key))
 
-    return {name for name in slide_ids if is_theirs(fold_spelling(name))}
+def excluded(options: IdOptions, url: str, links: list[str], slide_ids: list[str]) -> tuple[set[str], list[str]]:
+    """The slides that a table of patients or slides keeps out, and notes. `links` are more tables that join the two."""
+    owned = slides_by_patient(options, url, *links)
+    lenient = {name: getattr(options, name) for name in ("slide_col", "patient_col")}
+    table = read_clinical(url, options)
+    listed = slides_by_patient(IdOptions(**{k: v for k, v in lenient.items() if v and table.find(v)}), url)
+    named = set().union(*listed.values())
+    # Whoever owns a slide that is named is kept out whole.
+    found = slides_of([*listed, *(patient for patient, own in owned.items() if own & named)], owned, slide_ids)
+    stems = {stem for name in slide_ids for stem in _stems(fold_spelling(name))}
+    absent = {patient: {patient, *owned[patient]} for patient in listed if stems.isdisjoint({patient, *owned[patient]})}
+    unpadded = {stem.lstrip("0") for stem in stems}
+    if near := [patient for patient, ids in absent.items() if any(name.lstrip("0") in unpadded for name in ids)]:
+        raise InputError(f"{url}: {some(near, 3)} differ from slides' ids only in leading zeros. Write them the same.")
+    if not found:
+        raise InputError(
+            f"--exclude {url} matches no slide: it has {some(listed, 3)}, and the slides are {some(slide_ids, 3)}. "
+            "Link them with --slide-table, or leave out --exclude."
+        )
+    notes = [f"--exclude keeps out {len(found):,} of {len(slide_ids):,} slides."]
+    notes += [f"{len(absent):,} of its entries have no slide here: {some(absent, 3)}."] * bool(absent)
+    if not links and not options.patient_col and not table.find(*PATIENT_COLUMNS):
+        notes.append("It has no patient column, so their other slides stay in. Name one with --patient-col.")
+    return found, notes
 
 
 def is_transductive(
@@ -62,22 +96,24 @@ def is_transductive(
 ) -> bool:
     """Whether the encoder saw a patient of the `tested` samples, which is refused unless the options allow it.
 
-    A slide at hand is known by its content, since two hospitals may share ids; any other, by its id.
+    A slide at hand is known by its content, since two hospitals may share ids. Any other, or a patch of one, is
+    known by its id, as in `slides_of`.
     """
     if seen is None:
         return False
     owned = slides_by_patient(options, options.labels, options.slide_table)
     contents = {fold_spelling(name): content for name, content in fingerprints.items()}
 
-    def was_seen(slide: str) -> bool:
-        return contents[slide] in seen.fingerprints if slide in contents else slide in seen.slides
-
-    exposed = {
-        patient
-        for patient, slides in zip(tested["patient_id"], tested["slides"], strict=True)
-        if patient in seen.barcodes
-        or any(map(was_seen, {*map(fold_spelling, slides), *owned.get(fold_spelling(patient), ())}))
-    }
+    known = {slide for slide in contents if slide in seen.slides}
+    # Where an id is of two different slides, the ids are another hospital's, and their stems say nothing.
+    is_ours = all(contents[slide] in seen.fingerprints for slide in known)
+    named = {stem for slide in seen.slides - known for stem in (_stems(slide) if is_ours else [slide])}
+    exposed = set()
+    for patient, slides in zip(tested["patient_id"], tested["slides"], strict=True):
+        own = {*map(fold_spelling, slides), *owned.get(fold_spelling(patient), ())}
+        is_named = not named.isdisjoint(own | ({fold_spelling(patient)} if is_ours else set()))
+        if is_named or patient in seen.barcodes or any(contents.get(slide) in seen.fingerprints for slide in own):
+            exposed.add(patient)
     if exposed and not options.transductive:
         raise InputError(
             f"{encoder} was pretrained on slides of {len(exposed):,} patients who would be tested: "

@@ -42,6 +42,12 @@ def with_outputs(truth: Predictions, outputs: np.ndarray) -> Predictions:
     return replace(truth, **{"risk" if isinstance(truth, Survival) else "probability": outputs})
 
 
+def best_epoch(epochs: list[Epoch], options: FitOptions) -> Epoch:
+    """Of the last stage among `epochs`."""
+    by_score, last = options.select == "score", (epoch for epoch in epochs if epoch.stage == epochs[-1].stage)
+    return min(last, key=lambda epoch: (-np.nan_to_num(epoch.val_score) * by_score, epoch.val_loss))
+
+
 def _copy(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: value.detach().to("cpu", copy=True) for name, value in state.items()}
 
@@ -93,7 +99,7 @@ class Fit:
                 best, progress = progress.restore(self.model, optimiser), None
             while not self._has_ended(epochs := [epoch for epoch in history if epoch.stage == stage]):
                 history.append(Epoch(stage, len(epochs), self._train(stage, len(epochs), optimiser), *self._validate()))
-                if self._best([*epochs, history[-1]]) is history[-1]:
+                if best_epoch([*epochs, history[-1]], self.options) is history[-1]:
                     best = _copy(self.model.state_dict())
                 if len(history) == until:
                     state = Progress.of(history, self.model, optimiser, best)
@@ -107,15 +113,11 @@ class Fit:
         self.model.net.finish()
         return history
 
-    def _best(self, epochs: list[Epoch]) -> Epoch:
-        by_score = self.options.select == "score"
-        return min(epochs, key=lambda epoch: (-np.nan_to_num(epoch.val_score) * by_score, epoch.val_loss))
-
     def _has_ended(self, epochs: list[Epoch]) -> bool:
         """Once the validation bags are all right, the loss creeps down for ever; such gains do not renew patience."""
         if len(epochs) <= (patience := self.options.patience) or len(epochs) >= self.options.epochs:
             return len(epochs) >= self.options.epochs
-        before, best = self._best(epochs[:-patience]), self._best(epochs)
+        before, best = best_epoch(epochs[:-patience], self.options), best_epoch(epochs, self.options)
         has_risen = self.options.select == "score" and best.val_score > before.val_score
         return not has_risen and before.val_loss - best.val_loss < _LEAST_GAIN
 

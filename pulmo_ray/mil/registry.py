@@ -38,6 +38,9 @@ class AggregatorSpec:
     weights: str | None = None
     encoder: tuple[str, int] | None = None
 
+    def takes(self, encoder: str, width: int | None = None) -> bool:
+        return self.encoder is None or (self.encoder[0] in encoder.lower() and width in (None, self.encoder[1]))
+
 
 AGGREGATORS = {
     "mean": AggregatorSpec("mean.Mean", "A linear classifier on the mean of the tiles"),

@@ -17,7 +17,7 @@ from pulmo_ray.base.tables import fold_spelling
 from pulmo_ray.config.predict import ConvertConfig
 from pulmo_ray.encoders.catalogue import CATALOGUE
 from pulmo_ray.encoders.resolve import store_name
-from pulmo_ray.mil.card import Architecture, write_folder
+from pulmo_ray.mil.card import Architecture, read_folder, write_folder
 from pulmo_ray.mil.model import Model
 from pulmo_ray.mil.objectives import BINS
 
@@ -27,6 +27,8 @@ def run(config: ConvertConfig) -> Outcome:
         raise InputError(f"Unknown encoder '{config.encoder}'. {suggest(config.encoder, CATALOGUE)}")
     if not storage.stat(config.head):
         raise InputError(f"{config.head}: no such file. Check the path.")
+    if storage.stat(storage.join(config.out, "model.json")) and read_folder(config.out)[0].patients:
+        raise InputError(f"{config.out} holds a trained model, which would be lost. Use another --out.")
     with tempfile.TemporaryDirectory() as scratch:
         (copy := Path(scratch, base_name(config.head))).write_bytes(storage.read(config.head))
         try:

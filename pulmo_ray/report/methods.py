@@ -31,7 +31,8 @@ def _design(config: SweepConfig, folds: int) -> str:
         return f"a supplied split of {folds} {'folds' if folds > 1 else 'fold'}, checked to share no patient"
     if config.holdout:
         return f"a stratified hold-out of {config.holdout:.0%} of patients, with 10% for validation"
-    kept = f"with each {config.holdout_by} in one fold" if config.holdout_by else "stratified and grouped by patient"
+    unit = f"the column {config.patient_col}" if config.patient_col else "patient"
+    kept = f"with each {config.holdout_by} in one fold" if config.holdout_by else f"stratified and grouped by {unit}"
     return f"{folds}-fold cross-validation, {kept}, with a fifth of each fold's training patients for validation"
 
 
@@ -48,6 +49,10 @@ def training_text(
     kept = "loss" if config.select == "loss" else score
     sentences = [
         _features(recipes),
+        f"Rows were kept where {_listed(config.where or [''])}." * bool(config.where),
+        f"The classes were {'; '.join(config.classes)}." * bool(config.classes),
+        "Each patient's slides were one bag." * bool(config.time or config.bag == "patient"),
+        f"Patients were as in the column {config.patient_col}." * bool(config.patient_col),
         f"Slide-level models of {config.target or config.time} ({_listed(aggregators)}) were trained on {loss} with "
         f"Adam (learning rate {config.learning_rate:g}, cosine decay) for up to {config.epochs} epochs, with a "
         f"patience of {config.patience}, keeping the epoch with the best validation {kept}.",

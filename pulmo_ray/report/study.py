@@ -35,7 +35,7 @@ class StudyPage:
         methods: str,
     ) -> None:
         self._add(task, cohort, " ".join(lead), notes, metrics, sections)
-        self.methods.append(methods)
+        self.methods.append(f"{task}: {methods}")
 
     def add_external(
         self, task: str, cohort: str, lead: str, notes: list[str], metrics: pd.DataFrame, sections: list[Section]

@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.base.names import PICTURE_SUFFIXES, SLIDE_SUFFIXES, base_name, is_file_name, slide_id_of
+from pulmo_ray.base.names import PATH_COLUMNS, PICTURE_SUFFIXES, SLIDE_SUFFIXES, base_name, is_file_name, slide_id_of
 from pulmo_ray.base.storage import File
 from pulmo_ray.base.tables import TABLE_SUFFIXES, is_missing, read_table
 from pulmo_ray.config.slides import SlideOptions
 
 MAX_SLIDES = 1_000_000
-_PATH_COLUMNS = ("path", "wsi", "image_path", "slide_path", "file", "filename")
 
 
 @dataclass(frozen=True)
@@ -154,14 +153,14 @@ def _named_after(name: str, scans: set[str]) -> bool:
 
 
 def _from_manifest(url: str) -> list[Source]:
-    table = read_table(url, [*_PATH_COLUMNS, "slide_id", "mpp", "mask"])
+    table = read_table(url, [*PATH_COLUMNS, "slide_id", "mpp", "mask"])
 
     def locate(path: str) -> str:
         if storage.is_remote(path) or path.startswith(("/", "~")):
             return storage.absolute(path)
         return storage.absolute(storage.join(storage.parent(url), path.replace("\\", "/").removeprefix("./")))
 
-    path_column = table.require(*_PATH_COLUMNS)
+    path_column = table.require(*PATH_COLUMNS)
     with ThreadPoolExecutor(32) as pool:
         sources = list(pool.map(source_at, map(locate, table.texts(path_column))))
     if not any(source.files for source in sources):

@@ -44,7 +44,7 @@ def test_the_results_are_the_same_with_nodes_removed(bucket, tiny):
         storage.write(f"{bucket}/archive/slides/A{number}.svs", storage.read(file.url))
     storage.write(study := f"{bucket}/study.yaml", STUDY.format(tiny=tiny).encode())
     # Once a stage has written this, a node that is working on it is removed.
-    stages = {"events.out": "RayTrainWorker", ".parquet": "MapWorker", "trials/": "ray::Fold"}
+    stages = {"events.out": "RayTrainWorker", ".parquet": "MapWorker", "trials/": "ray::Resource"}
     with autoscaling({"cpu": ({"CPU": 1}, 2)}) as cluster:
         for out, left in [("whole", {}), ("broken", dict(stages))]:
             started, most = time.monotonic(), 0

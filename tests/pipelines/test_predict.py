@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,12 +16,16 @@ from torch import nn
 import pulmo_ray
 from pulmo_ray.base import storage
 from pulmo_ray.base.records import Recipe
+from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.features.shard import Shard, write_shard
 from pulmo_ray.features.store import Store
 from pulmo_ray.mil.calls import call_table
 from pulmo_ray.mil.card import Architecture, read_folder, write_folder
 from pulmo_ray.mil.model import Model
 from pulmo_ray.pipelines.predict.answers import Answers
+from pulmo_ray.pipelines.predict.models import read_models, require_recipe
+from pulmo_ray.pipelines.runtime.resources import Layout
+from pulmo_ray.pipelines.runtime.warm import WarmPool
 from pulmo_ray.slides.generate import generate_cohort, write_svs
 from tests.support import in_browser, make_slide, read_csv, save_timm_folder, section, shards_of, toy_cohort, write_scn
 
@@ -77,6 +83,16 @@ def test_a_tcga_patient_is_known_in_any_table(cluster, pulmo, tmp_path):
     )
     flags = "--model", tmp_path / "run", "--labels", tmp_path / "second.csv", "--cohort", "b", "--out", tmp_path / "out"
     assert "by TCGA barcode" in pulmo("predict", store, *flags, status=2).err
+
+
+def test_the_patient_column_of_training_is_used_again(cluster, pulmo, tmp_path):
+    store, labels = toy_cohort(tmp_path, patients=12, slides=2)
+    rows = read_csv(labels).rename(columns={"patient_id": "person"})
+    rows.assign(case_id=rows.index + 100, kind=rows.index % 2).to_csv(labels, index=False)
+    flags = "--target", "label", "--patient-col", "person", "--folds", 2, "--epochs", 1, "--aggregator", "mean"
+    pulmo("train", store, "--labels", labels, "--where", "kind=0", *flags, "--out", tmp_path / "run")
+    flags = "--model", tmp_path / "run", "--labels", labels, "--where", "kind=1", "--out", tmp_path / "out"
+    assert "by their ids" in pulmo("predict", store, *flags, status=2).err
 
 
 def test_a_marker_in_the_far_corner_of_an_offset_slide(predict, run, tiny, tmp_path):
@@ -162,7 +178,7 @@ def test_other_recipes_are_refused(predict, run, cohort, tmp_path):
     assert "--assume-recipe" in predict(imported, status=2).err
     assert "G000-1 is" in predict(imported, "--assume-recipe").out
     assert "folds 0 to 1" in predict(slide, "--fold", 2, status=2).err
-    assert "would be lost" in predict(slide, out=run / "run", status=2).err
+    assert "holds a run" in predict(slide, out=run / "run", status=2).err
 
 
 def test_a_model_of_imported_features_needs_its_recipe_assumed(predict, run, cohort, tiny, tmp_path):
@@ -203,6 +219,31 @@ def test_watching_answers_each_slide_once_when_it_is_whole(run, cohort, tmp_path
     np.testing.assert_allclose(again.table["prob_solid"], batch["prob_solid"][[1, 0]], atol=1e-3)
 
 
+def test_a_watch_with_another_model_answers_earlier_slides_anew(run, cohort, tmp_path):
+    options = {"model": run / "run/model", "out": tmp_path / "out", "no_heatmaps": True}
+    before = pulmo_ray.predict(cohort / "slides/G000-1.svs", fold=0, **options).table
+    (tmp_path / "inbox").mkdir()
+    after = pulmo_ray.predict(tmp_path / "inbox", fold=1, watch=True, until_idle=0, **options).table
+    assert list(after["sample_id"]) == ["G000-1"] and after["prob_solid"].item() != before["prob_solid"].item()
+
+
+@pytest.mark.parametrize("victim", ["reader", "actor"])
+def test_a_warm_pool_outlives_a_killed_worker(cluster, tmp_path, victim):
+    def dying(role, value):
+        if role == victim and value == 3 and not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return value
+
+    def read(count):
+        return (dying("reader", value) for value in range(count))
+
+    with WarmPool(
+        lambda: read, Layout("cpu", 1, 1, 0.5, 0, 1, 0.5), lambda: lambda value: dying("actor", value)
+    ) as pool:
+        assert set(pool.stream(lambda: [9])) == set(range(9)) and (tmp_path / "killed").exists()
+
+
 def test_calls_follow_the_cards_thresholds(run):
     card = read_folder(str(run / "run/model"))[0]
     assert card.ppv == 0.9 and card.triage == {}, "four validation rows cannot show such a PPV"
@@ -219,7 +260,7 @@ def test_calls_follow_the_cards_thresholds(run):
     )
 
 
-def test_a_released_head_converts_and_gives_its_own_outputs(cluster, pulmo, tmp_path):
+def test_a_released_head_converts_and_gives_its_own_outputs(run, pulmo, tmp_path):
     head = nn.ModuleDict(
         {
             "feature": nn.Sequential(nn.Linear(2560, 512), nn.ReLU()),
@@ -231,7 +272,12 @@ def test_a_released_head_converts_and_gives_its_own_outputs(cluster, pulmo, tmp_
     assert "needs a name" in pulmo("convert", path, "--classes", "a,b,c", "--out", tmp_path / "model", status=2).err
     assert "uni gives 1024" in pulmo("convert", path, "--encoder", "uni", "--out", tmp_path / "model", status=2).err
     pulmo("convert", path, "--classes", "LUAD,LUSC", "--out", tmp_path / "model")
-    assert read_folder(str(tmp_path / "model"))[0].recipe.tiling == "paper"
+    recipe = read_folder(str(tmp_path / "model"))[0].recipe
+    assert recipe.tiling == "paper"
+    config = PredictConfig(slides="a", model=tmp_path / "model", out="b", encoder="virchow2")
+    with pytest.raises(pulmo_ray.InputError, match="encoder is virchow2"):
+        require_recipe(read_models(config)[0], recipe.model_copy(update={"encoder": "virchow2"}), "a", config)
+    assert "trained model" in pulmo("convert", path, "--out", run / "run/model", status=2).err
     (tmp_path / "pt_files").mkdir()
     torch.save(tiles := (9 * torch.randn(30, 2560)).half().float(), tmp_path / "pt_files/a.pt")
     pulmo("import", tmp_path / "pt_files", "--encoder", "pulmofoundation", "--out", tmp_path / "store")

@@ -58,6 +58,13 @@ def study(cohort, tiny, tmp_path):
         ("slides: slides", "slides: nowhere", "line 3: "),
         ("out: out\n", "", "'out' is missing"),
         ("", "pretrain: {steps: 2}", "line 11: every slide is of a patient who is tested"),
+        ("out: out", "out: [a, b]", "line 1: write one value"),
+        ("labels.csv}", "out/summary.csv}", "would overwrite it"),
+        (
+            "labels.csv}\nencoders: [tiny]\naggregators: [mean]\nfolds: 2\ntasks:",
+            "labels.csv, target: x}\nencoders: [tiny]\ntasks:\n  b: {target: site}",
+            "several tasks",
+        ),
         ("", "  ../up: {target: pattern}", "cannot name a folder"),
         ("", "  other: {target: site, by: [nothing]}", "line 11: "),
     ],
@@ -72,6 +79,9 @@ def test_values_stay_as_typed_and_a_tasks_split_replaces_the_studys(study):
     sweep = read_study(RunConfig(study=study("", extra))).tasks["pattern"].sweep
     assert (sweep.positive, sweep.holdout, sweep.classes) == ("no", 0.2, ["007", "1.10"])
     assert sweep.space == ["learning-rate=1e-4,0.001"]
+    file = study("folds: 2\ntasks:\n  pattern:", "holdout_by: site\ntasks:\n  pattern:\n    folds: 3")
+    sweep = read_study(RunConfig(study=file)).tasks["pattern"].sweep
+    assert (sweep.holdout_by, sweep.folds) == ("site", 3)
 
 
 def test_a_changed_setting_redoes_what_depends_on_it(cluster, study, pulmo, tmp_path):
@@ -89,6 +99,8 @@ def test_a_changed_setting_redoes_what_depends_on_it(cluster, study, pulmo, tmp_
     assert times().items() > first.items() and {file.parent.name for file in times().keys() - first} == {"trials"}
     assert "16 slides to run" in pulmo_ray.run(study("folds: 2", "folds: 2\ntile_um: 200"), dry_run=True).summary
     assert json.loads((tmp_path / "out/settings.json").read_text())["tasks"]["pattern"]["epochs"] == 2
+    (tmp_path / "fewer.csv").write_text("path\n" + "".join(f"slides/G{n:03d}-1.svs\n" for n in range(12)))
+    assert pulmo_ray.run(study("slides: slides", "slides: fewer.csv")).table["patients"].item() == 12
 
 
 def test_every_study_in_jobs_is_valid_and_the_demos_is_its_own(tmp_path):

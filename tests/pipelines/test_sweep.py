@@ -123,6 +123,16 @@ def test_a_failed_trial_is_reported_and_a_killed_one_is_tried_again(sweep, tmp_p
     assert len(list((tmp_path / "mlruns").glob("*/*/metrics/validation"))) == 3
 
 
+def test_a_setting_may_have_a_columns_name_and_earlier_files_go(sweep, swept, tmp_path):
+    shutil.copytree(swept / "out", tmp_path / "out")
+    board = sweep(encoder="toy", aggregator="hila", space="hila.high=0.2", setting="separation=0", epochs=1, folds=2)[
+        0
+    ].table
+    assert board["hila.high"].item() == 0.2 and board["high"].item() > board["test"].item() - 1e-9
+    files = {path.name for path in (tmp_path / "out").glob("[cb]*s/*.csv")}
+    assert files == {"toy_hila_high=0.2.csv", "site_alone.csv"}
+
+
 def test_survival(sweep):
     outcome, _ = sweep(
         target=None, time="months", encoder="toy", aggregator=["mean", "abmil"], covariates=["age", "site"]

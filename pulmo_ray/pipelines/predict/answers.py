@@ -23,7 +23,7 @@ _SAVE_EVERY_S = 10
 
 
 class Answers:
-    """`found` is by model name and sample id: its `key`, `outputs` and `pictures`. `seconds` is by slide and stage."""
+    """`found` is by model name and sample id: its `key`, `outputs` and `pictures`. `seconds` is by slide."""
 
     def __init__(self, models: list[Frozen], supplies: dict[str, Supply], config: PredictConfig) -> None:
         self.models, self.supplies, self.config = {model.name: model for model in models}, supplies, config
@@ -35,16 +35,19 @@ class Answers:
         self._asked: dict[Question, tuple[tuple[str, ...], dict[str, str]]] = {}
 
     def _key(self, model: str, files: tuple[File, ...]) -> str:
-        return key_for(self.models[model].key, files, self.config.no_heatmaps)[:24]
+        return key_for(self.models[model].key, files)[:24]
 
     def ask(self, samples: dict[str, pd.DataFrame]) -> set[str]:
         """Note the bags that have no answer yet, and return their slides. Models of one bag ask together."""
         bags: dict[Any, dict[str, str]] = defaultdict(dict)
         for model, rows in samples.items():
             supply = self.supplies[model]
+            for slide in supply.entries.keys() - supply.files.keys():  # It has since failed, or become empty.
+                self.forget(model, slide)
             for sample, slides in zip(rows["sample_id"], rows["slides"], strict=True):
                 files = tuple(supply.files[slide] for slide in slides)
-                if self.found[model].get(sample, {}).get("key") != self._key(model, files):
+                known = self.found[model].get(sample, {})
+                if known.get("key") != self._key(model, files) or not (known["drawn"] or self.config.no_heatmaps):
                     self.forget(model, sample)
                     origins = tuple(supply.entries[s].attempt if s in supply.entries else Attempt() for s in slides)
                     bags[files, origins, slides][model] = sample
@@ -80,8 +83,8 @@ class Answers:
         for model, outputs in reply.outputs.items():
             for path, data in reply.pictures[model].items():
                 storage.write(storage.join(self.config.out, self.models[model].path(path)), data)
-            key = self._key(model, reply.question.files)
-            self.found[model][samples[model]] = {"key": key, "outputs": outputs, "pictures": [*reply.pictures[model]]}
+            facts = {"key": self._key(model, reply.question.files), "drawn": not self.config.no_heatmaps}
+            self.found[model][samples[model]] = facts | {"outputs": outputs, "pictures": [*reply.pictures[model]]}
 
     def save(self) -> None:
         write_document(self._url, FORMAT, found=self.found, seconds=self.seconds)

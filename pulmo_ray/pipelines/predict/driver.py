@@ -9,6 +9,7 @@ from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.outcome import Outcome
 from pulmo_ray.config.predict import PredictConfig
+from pulmo_ray.pipelines.outputs import require_own_folder
 from pulmo_ray.pipelines.predict.answers import Answers
 from pulmo_ray.pipelines.predict.models import Frozen, read_models
 from pulmo_ray.pipelines.predict.results import slide_table, write_results
@@ -28,18 +29,19 @@ def run(config: PredictConfig) -> Outcome:
     return predict(config)[0]
 
 
-def predict(config: PredictConfig) -> tuple[Outcome, list[str]]:
-    """The outcome, and the notes that are in its summary."""
+def predict(config: PredictConfig, only: set[str] | None = None) -> tuple[Outcome, list[str]]:
+    """The outcome, and the notes that are in its summary. Of a store, `only` some slides may be meant."""
     models, in_store = read_models(config), is_store(config.slides)
-    if storage.identity(config.out) == storage.identity(config.slides) or is_store(config.out):
-        raise InputError(f"{config.out} holds slides or features. Use another --out.")
+    require_own_folder(config.out)
+    if storage.identity(config.out) == storage.identity(config.slides):
+        raise InputError(f"{config.out} holds the slides. Use another --out.")
     if config.watch and in_store:
         raise InputError(f"--watch looks for new slides, and {config.slides} is a feature store.")
     with one_session():
         if config.watch:
             return watch(models, config), []
         answers, notes = (
-            (Answers(models, from_store(models, config), config), []) if in_store else _extract(models, config)
+            (Answers(models, from_store(models, config, only), config), []) if in_store else _extract(models, config)
         )
         samples = {model.name: _samples(model, answers.supplies[model.name], config, notes) for model in models}
         storage.require_writable(config.out)

@@ -48,10 +48,6 @@ def read_models(config: PredictConfig) -> list[Frozen]:
         card, files = read_folder(url)
         if config.fold is not None and config.fold >= len(files):
             raise InputError(f"--fold {config.fold}: {url} has the folds 0 to {len(files) - 1}.")
-        if storage.identity(config.out) == storage.identity(storage.parent(url)) and storage.stat(
-            storage.join(config.out, "splits.csv")
-        ):
-            raise InputError(f"{config.out} holds the run's own predictions, which would be lost. Use another --out.")
         models.append(Frozen(name, url, card, {k: data for k, data in enumerate(files) if config.fold in (None, k)}))
     return models
 
@@ -77,7 +73,7 @@ def require_recipe(model: Frozen, found: Recipe, where: str, config: PredictConf
     # Other tools state the tile's size in pixels of a nominal magnification.
     elif wanted.tile_um and found.tile_um and abs(wanted.tile_um / found.tile_um - 1) <= 0.1:
         unknown.add("tile_um")
-    if config.encoder or (wanted.weights and wanted.weights == found.weights):
+    if (config.encoder and config.assume_recipe) or (wanted.weights and wanted.weights == found.weights):
         unknown.add("encoder")
     assumed = wanted.model_copy(update={name: theirs[name] for name in unknown})
     assumed.require_same(found, where, f"{model.url} cannot use them. Predict from the slides, or with its weights.")

@@ -9,7 +9,7 @@ from pulmo_ray.base.patients import barcodes
 from pulmo_ray.base.predictions import class_index
 from pulmo_ray.base.tables import Table
 from pulmo_ray.cohort.exposure import TRANSDUCTIVE, is_transductive
-from pulmo_ray.cohort.labels import read_labels
+from pulmo_ray.cohort.labels import read_clinical, read_labels
 from pulmo_ray.cohort.samples import conflicts, make_samples, match_slides
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.mil.card import hash_patient, table_marks
@@ -27,6 +27,9 @@ def _labelling(model: Frozen, config: PredictConfig) -> PredictConfig:
     carried = {name: value for name, value in model.card.labelling.items() if name not in config.model_fields_set}
     if config.event or config.censored:
         carried = {name: value for name, value in carried.items() if name not in ("event", "censored")}
+    if columns := carried.keys() & {"patient_col", "slide_col"}:  # Another hospital's table may lack them.
+        table = read_clinical(config.labels or "", config, *(carried[name] for name in columns))
+        carried = {name: value for name, value in carried.items() if name not in columns or table.find(value)}
     options = config.model_copy(update=carried)
     needed, unfit = ("time", "target") if model.card.task == "survival" else ("target", "time")
     if getattr(config, unfit) or not getattr(options, needed):
@@ -66,9 +69,8 @@ def _require_new(samples: pd.DataFrame, model: Frozen, config: PredictConfig, su
     has_same_id = patients.map(
         lambda name: bool(model.folds.keys() & card.patients.get(hash_patient(card.salt, name), ()))
     )
-    is_same_cohort = (
-        config.cohort == card.cohort if config.cohort else bool({*table_marks(config.labels)} & {*card.table})
-    )
+    is_same_table = bool({*table_marks(config.labels)} & {*card.table})
+    is_same_cohort = config.cohort == card.cohort if config.cohort else is_same_table
     slides = [s for names in samples["slides"] for s in names]
     reasons = {
         "slides, by their content": [
@@ -81,11 +83,12 @@ def _require_new(samples: pd.DataFrame, model: Frozen, config: PredictConfig, su
         if len(names):
             raise InputError(
                 f"{model.url} was trained on {len(names):,} of these {reason}: {some(names, 3)}. Its score on them "
-                "would be too high. Leave them out with --where; or if they are other people, give another --cohort."
+                f"would be too high. Leave them out with --where{'; or give another --cohort' * ('cohort' in reason)}."
             )
-    if has_same_id.any() and not config.cohort:
+    if has_same_id.any() and (is_same_table or not config.cohort):
+        why = "--cohort" if config.cohort else "The table"
         return [
-            f"{has_same_id.sum():,} patient ids are also those of training patients. The table is another, so they are "
+            f"{has_same_id.sum():,} patient ids are also those of training patients. {why} is another, so they are "
             f"taken as other people. If they are not, give --cohort {card.cohort}."
         ]
     return []

@@ -34,10 +34,10 @@ def is_store(url: str) -> bool:
     return not storage.stat(url) and bool(Store(url).shards())
 
 
-def from_store(models: list[Frozen], config: PredictConfig) -> dict[str, Supply]:
+def from_store(models: list[Frozen], config: PredictConfig, only: set[str] | None) -> dict[str, Supply]:
     """By model name."""
     store, read = Store(config.slides), dict[str, tuple[Recipe, Supply]]()
-    shards, supplies = select_shards(store.url, [config.encoder] if config.encoder else []), {}
+    shards, supplies = select_shards(store.url, [config.encoder] if config.encoder else [], only), {}
     for model in models:
         name = model.card.recipe.encoder
         if name not in shards and len(shards) > 1:
@@ -46,10 +46,11 @@ def from_store(models: list[Frozen], config: PredictConfig) -> dict[str, Supply]
         if name not in read:
             infos, _ = usable_shards(store, name, shards[name])
             recipe = next(iter(infos.values())).recipe
+            entries = {s: entry for s, entry in read_ledger(store, name)[1].items() if only is None or s in only}
             files, contents = {s: shards[name][s] for s in infos}, {s: info.fingerprint for s, info in infos.items()}
             read[name] = (
                 recipe,
-                Supply(read_provenance(store, recipe).seen, files, contents, read_ledger(store, name)[1]),
+                Supply(read_provenance(store, recipe).seen, files, contents, entries),
             )
         require_recipe(model, read[name][0], store.url, config)
         supplies[model.name] = read[name][1]

@@ -9,6 +9,8 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
+import pandas as pd
+
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, OutageError
 from pulmo_ray.base.outcome import Outcome
@@ -42,8 +44,15 @@ class _Watcher:
     def __init__(self, slides: FromSlides, answers: Answers, scorers: WarmPool) -> None:
         self.slides, self.answers, self.scorers, self.config = slides, answers, scorers, answers.config
         self.sightings: dict[str, _Sighting] = {}
-        # Slides that were answered before a restart keep their rows, also once their files have been moved away.
-        slides.supply([name for found in answers.found.values() for name in found])
+        self._refused: dict[str, _Sighting] = {}
+        # Earlier slides keep their rows, also once their files are gone. If the models have changed, they are
+        # answered anew from their features.
+        slides.supply(list({name for found in answers.found.values() for name in found}))
+        if answers.ask(self._samples()):
+            answers.collect(scorers.stream)
+
+    def _samples(self) -> dict[str, pd.DataFrame]:
+        return {model: single_slides(supply.files) for model, supply in self.answers.supplies.items()}
 
     def look(self) -> None:
         try:
@@ -59,6 +68,8 @@ class _Watcher:
             else:
                 known = _Sighting(source, time.monotonic())
             self.sightings[source.url] = known
+        for url in [url for url, sighting in self._refused.items() if self.sightings.get(url) is not sighting]:
+            del self._refused[url], self.answers.failures[url]
 
     def step(self) -> bool:
         """Do one piece of work, if there is any. An answer goes before another extraction."""
@@ -76,6 +87,7 @@ class _Watcher:
             encoded = self.slides.extraction.run([source])
         except InputError as error:
             sighting.is_handled, self.answers.failures[source.url] = True, str(error)
+            self._refused[source.url] = sighting
             print(f"failed: {error}", file=sys.stderr, flush=True)
             self.publish()
             return False
@@ -90,7 +102,10 @@ class _Watcher:
             answers.seconds[name] |= self.slides.extraction.seconds.pop(name, {})
         samples = {model: single_slides(s.files.keys() & names) for model, s in answers.supplies.items()}
         if fresh := answers.ask(samples):
-            answers.collect(self.scorers.stream)
+            try:
+                answers.collect(self.scorers.stream)
+            except InputError as error:
+                answers.failures |= dict.fromkeys(fresh, str(error))
         self.publish()
         for sighting in sightings:
             sighting.is_handled = True
@@ -99,12 +114,12 @@ class _Watcher:
             for row in rows.to_dict("records"):
                 print(": ".join(filter(None, [row["sample_id"], name, describe(row)])), flush=True)
         for name in names:
-            for reason in {s.entries[name].reason for s in answers.supplies.values() if name not in s.files}:
+            reasons = {s.entries[name].reason for s in answers.supplies.values() if name not in s.files}
+            for reason in filter(None, [*reasons, answers.failures.get(name)]):
                 print(f"{name}: no prediction: {reason}", flush=True)
 
     def publish(self) -> Outcome:
-        samples = {model: single_slides(supply.files) for model, supply in self.answers.supplies.items()}
-        return write_results(self.answers, samples, [])
+        return write_results(self.answers, self._samples(), [])
 
     @property
     def is_idle(self) -> bool:

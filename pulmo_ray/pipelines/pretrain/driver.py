@@ -1,5 +1,6 @@
 """The stages of pretraining, in order."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from pulmo_ray.config.pretrain import DinoOptions, PretrainConfig
 from pulmo_ray.dino.corpus import Corpus
 from pulmo_ray.encoders.adapters import read_record, write_adapter
 from pulmo_ray.encoders.resolve import Encoder, resolve_encoders
+from pulmo_ray.pipelines.outputs import require_own_folder
 from pulmo_ray.pipelines.pretrain.cutting import Cut
 from pulmo_ray.pipelines.pretrain.tiles import Tiles, chosen_slides
 from pulmo_ray.pipelines.pretrain.workers import CHECKPOINT, run_training
@@ -28,15 +30,17 @@ FORMAT = 1
 
 
 def run(config: PretrainConfig) -> Outcome:
-    return pretrain(config, *chosen_slides(config))
+    sources, notes = chosen_slides(config)
+    if notes:  # Seen now, a table that keeps out too little costs no training time.
+        print(*notes, sep="\n", file=sys.stderr)
+    return pretrain(config, sources)
 
 
-def pretrain(
-    config: PretrainConfig, sources: list[Source], notes: list[str], barred: frozenset[str] = frozenset()
-) -> Outcome:
+def pretrain(config: PretrainConfig, sources: list[Source], barred: frozenset[str] = frozenset()) -> Outcome:
     """Slides whose fingerprints are `barred` are left out, whatever they are called."""
     from pulmo_ray.dino.student import require_vit
 
+    require_own_folder(config.out)
     [encoder] = resolve_encoders([config.encoder], config.weights)
     require_vit(encoder.spec)
     tiles = Tiles(sources, encoder.spec, config)
@@ -48,6 +52,7 @@ def pretrain(
     tiles.cuts |= {url: Cut(url, slides) for url, slides in begun.get("failed", {}).items()}
     tiles.require_a_batch()
     storage.require_writable(config.out)
+    notes = []
     with one_session():
         if tiles.unfinished():
             with ray_session(config.address):
@@ -67,7 +72,7 @@ def pretrain(
         if not read_record(config.out):
             lost = {cut.url: cut.slides for cut in cuts if not cut.slides[0][2] and not cut.sizes}
             write_document(storage.join(config.out, "settings.json"), FORMAT, settings=settings, failed=lost)
-            notes = [*notes, *_train(encoder, cuts, used, options, settings, config)]
+            notes = _train(encoder, cuts, used, options, settings, config)
     failed = table[table["status"] == "failed"]
     lead = f"{encoder.spec.name}: {config.steps:,} steps on {used['tiles'].sum():,} tiles of {len(used):,} files."
     lines = [lead, *notes, f"Use it with --encoder {config.out}"]

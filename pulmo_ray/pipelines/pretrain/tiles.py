@@ -8,7 +8,7 @@ from pulmo_ray.base.documents import key_for
 from pulmo_ray.base.errors import InputError, SlideError, some
 from pulmo_ray.base.names import PICTURE_SUFFIXES
 from pulmo_ray.base.tables import TABLE_SUFFIXES
-from pulmo_ray.cohort.exposure import slides_by_patient, slides_of
+from pulmo_ray.cohort.exposure import excluded
 from pulmo_ray.config.pretrain import PretrainConfig
 from pulmo_ray.encoders.catalogue import EncoderSpec
 from pulmo_ray.pipelines.pretrain.cutting import Cut, Cutter, Item
@@ -27,20 +27,9 @@ def chosen_slides(config: PretrainConfig) -> tuple[list[Source], list[str]]:
     if not config.exclude:
         return sources, notes
     manifest = config.slides if config.slides.lower().endswith(TABLE_SUFFIXES) else None
-    patients = slides_by_patient(config, config.exclude)
-    owned = slides_by_patient(config, config.exclude, config.slide_table, manifest)
-    # Whoever owns a slide that is named is kept out whole.
-    named = set().union(*patients.values())
-    left_out = slides_of(
-        [*patients, *(p for p, own in owned.items() if own & named)], owned, (s.slide_id for s in sources)
-    )
-    if not left_out:
-        raise InputError(
-            f"--exclude {config.exclude} matches no slide: it has {some(patients, 3)}, and the slides are "
-            f"{some((s.slide_id for s in sources), 3)}. Link them with --slide-table, or leave out --exclude."
-        )
-    kept = [source for source in sources if source.slide_id not in left_out]
-    return kept, [*notes, f"--exclude keeps out {len(sources) - len(kept):,} of {len(sources):,} slides."]
+    links = list(filter(None, [config.slide_table, manifest]))
+    left_out, remarks = excluded(config, config.exclude, links, [source.slide_id for source in sources])
+    return [source for source in sources if source.slide_id not in left_out], notes + remarks
 
 
 class Tiles:

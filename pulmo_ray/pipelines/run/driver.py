@@ -8,6 +8,7 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import write_document
+from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.outcome import Outcome
 from pulmo_ray.base.tables import write_csv
 from pulmo_ray.cohort.findings import LabelCheck
@@ -18,8 +19,8 @@ from pulmo_ray.pipelines import extract
 from pulmo_ray.pipelines.evaluate import evaluation
 from pulmo_ray.pipelines.predict.driver import predict
 from pulmo_ray.pipelines.run.dry_run import dry_run
-from pulmo_ray.pipelines.run.stages import earlier_check, pretraining_of, run_check, run_pretraining
-from pulmo_ray.pipelines.run.study import Study, StudyTask, read_study
+from pulmo_ray.pipelines.run.stages import earlier_check, pretraining_of, require_external, run_check, run_pretraining
+from pulmo_ray.pipelines.run.study import SETTINGS, SUMMARY, Study, StudyTask, read_study
 from pulmo_ray.pipelines.run.survey import Survey, survey, weights_for
 from pulmo_ray.pipelines.runtime.session import one_session
 from pulmo_ray.pipelines.sweep.driver import sweep
@@ -49,14 +50,14 @@ def run(config: RunConfig) -> Outcome:
         for name, task in study.tasks.items():
             work.task(name, task)
     page = work.page
-    write_csv(storage.join(study.out, "summary.csv"), table := page.summary())
+    write_csv(storage.join(study.out, SUMMARY), table := page.summary())
     url = write_page(study.out, "Study report", page.lead, page.notes, page.sections())
     return Outcome("\n".join([*page.lead, *page.notes, f"Report: {url}"]), table, list(dict.fromkeys(work.failures)))
 
 
 def _record(study: Study) -> None:
     write_document(
-        storage.join(study.out, "settings.json"),
+        storage.join(study.out, SETTINGS),
         FORMAT,
         indent=1,
         versions={"python": platform.python_version()} | {name: version(name) for name in _RECORDED},
@@ -82,6 +83,7 @@ class _Work:
                 _say(f"Checking the {len(self.found.sources[name]):,} slides of {name}.")
                 table = run_check(cohort.check, self.found.sources[name])
             self.checked[name] = table
+        require_external(self.study, self.found, self.checked)
 
     def pretrain(self) -> None:
         if config := pretraining_of(self.study, self.found):
@@ -107,25 +109,32 @@ class _Work:
         return task.sweep.model_copy(update={"encoder": [*self.found.encoders_of(task), *adapted]})
 
     def task(self, name: str, task: StudyTask) -> None:
-        from pulmo_ray.pipelines.sweep.results import evaluation_of
-
         _say(f"Sweeping {name}.")
         config, checked = self._sweep_config(task), self.checked[self.study.development]
-        # Pretraining left out the patients of this split, so a slide that has failed since must not move any.
-        swept = sweep(config, self.found.cohorts[name] if self.adapted and not config.transductive else None)
+        swept = sweep(config, self.found.slide_ids(self.study.development), self.found.pinned(name, task))
         self.failures += [f"{name}: {failure}" for failure in swept.failures]
         findings = LabelCheck(config.labels, config, list(checked["slide_id"])).findings(checked)
         notes = [*swept.notes, *(text for kind, text in findings if kind == "confounding")]
         self.page.add_task(
             name, self.study.development, swept.lead, notes, swept.metrics, swept.sections, swept.methods
         )
-        for cohort, (options, by) in task.external.items():
-            self.extract(cohort, [self.typed[swept.encoder]])
-            _say(f"Predicting {name} on {cohort}.")
-            outcome, notes = predict(options)
-            self.failures += [f"{cohort}: {failure}" for failure in outcome.failures]
-            columns = options.model_dump(include={"labels", "slide_col", "patient_col"})
-            scores = evaluation(evaluation_of(options.out, config, by=by, **columns))
-            self.page.add_external(
-                name, cohort, scores.lead, notes + scores.notes, scores.tables["metrics"], scores.sections
-            )
+        for cohort in task.external:
+            try:
+                self._external(name, task, cohort, swept.encoder)
+            except InputError as error:  # The models are trained, and deserve their report.
+                self.failures.append(f"{name} on {cohort}: {error}")
+                self.page.notes.append(f"{name} was not scored on {cohort}: {error}")
+
+    def _external(self, name: str, task: StudyTask, cohort: str, encoder: str) -> None:
+        from pulmo_ray.pipelines.sweep.results import evaluation_of
+
+        self.extract(cohort, [self.typed[encoder]])
+        _say(f"Predicting {name} on {cohort}.")
+        options, by = task.external[cohort]
+        outcome, notes = predict(options, self.found.slide_ids(cohort))
+        self.failures += [f"{cohort}: {failure}" for failure in outcome.failures]
+        columns = options.model_dump(include={"labels", "slide_col", "patient_col"})
+        scores = evaluation(evaluation_of(options.out, task.sweep, by=by, **columns))
+        self.page.add_external(
+            name, cohort, scores.lead, notes + scores.notes, scores.tables["metrics"], scores.sections
+        )

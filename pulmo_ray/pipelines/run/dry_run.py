@@ -11,11 +11,12 @@ from pulmo_ray.encoders.adapters import read_record
 from pulmo_ray.encoders.resolve import resolve_encoders
 from pulmo_ray.features.ledger import Ledger
 from pulmo_ray.features.store import Store
+from pulmo_ray.mil.registry import AGGREGATORS
 from pulmo_ray.pipelines.extract.extraction import recipe_of
 from pulmo_ray.pipelines.extract.plan import plan_jobs
 from pulmo_ray.pipelines.run.stages import earlier_check, pretraining_of
-from pulmo_ray.pipelines.run.study import Study, StudyTask
-from pulmo_ray.pipelines.run.survey import Survey, pairs_with
+from pulmo_ray.pipelines.run.study import Study
+from pulmo_ray.pipelines.run.survey import Survey
 from pulmo_ray.pipelines.sweep.grid import configurations, points_of
 from pulmo_ray.pipelines.train.plan import plan_task, select_shards
 from pulmo_ray.slides.grid import tile_geometry
@@ -50,15 +51,17 @@ def _tiles(config: CheckConfig, sources: list[Source]) -> str:
     )
 
 
-def _trials_left(task: StudyTask, encoders: list[str]) -> int | None:
+def _trials_left(study: Study, found: Survey, name: str, encoders: list[str]) -> int | None:
     from pulmo_ray.pipelines.sweep.standings import Standings
 
+    config, left = study.tasks[name].sweep, list[object]()
     try:
-        planned = plan_task(task.sweep, select_shards(task.sweep.store, encoders))
+        shards = select_shards(config.store, encoders, found.slide_ids(study.development))
+        planned = plan_task(config, shards, found.pinned(name, study.tasks[name]))
     except InputError:
         return None
-    standings = Standings(configurations(planned, points_of(task.sweep), task.sweep), task.sweep)
-    return len(standings.unfinished(standings.first_trials()))
+    Standings(configurations(planned, points_of(config), config), config).run(left.extend)
+    return len(left)
 
 
 def dry_run(study: Study, found: Survey) -> Outcome:
@@ -81,8 +84,8 @@ def dry_run(study: Study, found: Survey) -> Outcome:
     rows.append((f"extract {study.development}", names, f"{left:,} slides to run" if left else "done"))
     for name, task in study.tasks.items():
         own, planned = [*found.encoders_of(task), *adapted], found.cohorts[name]
-        count = sum(pairs_with(point.aggregator, encoder) for point in points_of(task.sweep) for encoder in own)
-        folds, trials = planned.splits["fold"].nunique(), _trials_left(task, own)
+        count = sum(AGGREGATORS[point.aggregator].takes(encoder) for point in points_of(task.sweep) for encoder in own)
+        folds, trials = planned.splits["fold"].nunique(), None if left else _trials_left(study, found, name, own)
         patients = planned.samples["patient_id"].nunique()
         work = f"{count * folds:,} trials: {count:,} configurations × {folds} folds, on {patients:,} patients"
         rows.append((f"sweep {name}", work, "to run" if trials is None else f"{trials:,} to run" if trials else "done"))

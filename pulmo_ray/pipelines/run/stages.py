@@ -4,6 +4,7 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import key_for, read_document, write_document
+from pulmo_ray.base.errors import some
 from pulmo_ray.base.outcome import Outcome
 from pulmo_ray.config.pretrain import DinoOptions, PretrainConfig
 from pulmo_ray.config.slides import CheckConfig, TilingOptions
@@ -36,6 +37,21 @@ def run_check(config: CheckConfig, sources: list[Source]) -> pd.DataFrame:
     return table
 
 
+def require_external(study: Study, found: Survey, checked: dict[str, pd.DataFrame]) -> None:
+    """Now that contents are known, and before any training."""
+
+    def contents(task: str, cohort: str) -> pd.Series:
+        table = checked[cohort].set_index("slide_id")
+        return table.loc[sorted(found.used[task, cohort]), "fingerprint"].dropna()
+
+    for name, task in study.tasks.items():
+        for cohort in task.external:
+            if len(copies := (ours := contents(name, cohort)).index[ours.isin(contents(name, study.development))]):
+                raise study.cohorts[cohort].scope.error(
+                    f"this cohort is not external: {some(copies, 3)} are copies of development slides."
+                )
+
+
 def pretraining_of(study: Study, found: Survey) -> PretrainConfig | None:
     """Each choice of settings and slides has its own folder, and all share their tiles."""
     if (config := study.pretrain) is None or found.base is None:
@@ -54,4 +70,4 @@ def run_pretraining(config: PretrainConfig, found: Survey, checked: dict[str, pd
     from pulmo_ray.pipelines.pretrain.driver import pretrain
 
     tested = pd.concat(table[table["slide_id"].isin(found.tested[name])] for name, table in checked.items())
-    return pretrain(config, found.pretraining, [], frozenset(tested["fingerprint"].dropna()))
+    return pretrain(config, found.pretraining, frozenset(tested["fingerprint"].dropna()))

@@ -16,6 +16,7 @@ from pulmo_ray.config.train import DEVELOPMENT, SweepConfig
 from pulmo_ray.pipelines.run.study_file import Scope, located, read_named, read_root, read_scope
 from pulmo_ray.pipelines.sweep.grid import points_of
 
+OWN_FILES = SUMMARY, SETTINGS = "summary.csv", "settings.json"
 _TASK = SweepConfig.model_fields.keys() - {"store", "labels", "out", "cohort", "address"}
 _COHORT = {"slides", "labels", "mpp", "masks", "tasks", "by", *LabelOptions.model_fields}
 _SHARED = _TASK | EncodeOptions.model_fields.keys() - {"slides", "masks"} | {"out", "workers"}
@@ -23,6 +24,8 @@ _PRETRAIN = PretrainConfig.model_fields.keys() - {"out", "address"}
 # Of the shared keys, pretraining takes these. Its batch and learning rate are not those of the slide-level models.
 _INHERITED = {*EncodeOptions.model_fields, "seed", "workers", "slide_col", "patient_col"}
 _LABELLING = {*LabelOptions.model_fields, "labels", "transductive", "device", "address", "cache_gb"}
+_COMPATIBLE = {"folds", "holdout_by"}
+_OUTCOME = ("target", "classes", "time", "event", "censored", "last_contact")
 _DESIGNS = SplitOptions.model_fields.keys() - {"seed"}
 
 
@@ -64,7 +67,7 @@ def _config(kind: type[Options], *layers: dict[str, Any]) -> Any:
     values: dict[str, Any] = {}
     for layer in layers:
         if layer.keys() & _DESIGNS:  # A task's way of splitting replaces the study's.
-            keeps = {"folds"} if "holdout_by" in layer else set()
+            keeps = _COMPATIBLE if layer.keys() & _DESIGNS <= _COMPATIBLE else set()
             values = {key: value for key, value in values.items() if key not in _DESIGNS - keeps}
         values |= layer | (
             {"where": _listed(values.get("where")) + _listed(layer["where"])} if "where" in layer else {}
@@ -87,6 +90,16 @@ def read_study(config: RunConfig) -> Study:
     development = DEVELOPMENT if len(scopes) > 1 else next(iter(scopes))
     if development not in scopes:
         raise shared.error(f"of several cohorts, the one to train on must be called '{DEVELOPMENT}'.", "cohorts")
+    if "tasks" in scopes[development].values:
+        raise scopes[development].error("every task is trained on this cohort. Leave out `tasks`.", "tasks")
+    if shared.values.get("workers", "1") != "1" and not pretraining:
+        raise shared.error("`workers` is for pretraining. A sweep's trials use every core or GPU as it is.", "workers")
+    written = {storage.identity(storage.join(shared.values["out"], name)) for name in OWN_FILES}
+    for scope in [shared, *scopes.values(), *task_scopes.values(), *filter(None, [pretraining])]:
+        for key in (
+            key for key, value in scope.values.items() if isinstance(value, str) and storage.identity(value) in written
+        ):
+            raise scope.error("this is an input, and a result would overwrite it. Use another `out`.", key)
     encoders = {name: _listed((shared.values | scope.values).get("encoder")) for name, scope in task_scopes.items()}
     if not pretraining and not all(encoders.values()):
         raise shared.error("'encoders' is missing here.")
@@ -101,6 +114,11 @@ def _cohort(name: str, scope: Scope, shared: Scope, encoders: list[str], tasks: 
     scope.require("slides", "labels")
     for task in set(_listed(scope.values.get("tasks"))) - tasks.keys():
         raise scope.error(f"there is no task '{task}'. {suggest(task, tasks)}", "tasks")
+    if len(_listed(scope.values.get("tasks", list(tasks)))) > 1:
+        for key in (key for key in _OUTCOME if key in scope.values):
+            raise scope.error(
+                f"'{key}' would hold for several tasks. List this cohort once for each, with its `tasks`.", key
+            )
     out, values = shared.values["out"], shared.values | scope.values
     values = {key: value for key, value in values.items() if key in EncodeOptions.model_fields}
     with located(scope, shared):

@@ -110,8 +110,8 @@ def read_scope(url: str, node: yaml.Node, keys: Collection[str], nested: Collect
             scope.inner[key] = value
             continue
         found = _value(url, value)
-        if key in _PATHS and isinstance(found, str):
-            found = _beside(url, found)
+        if key in _PATHS:
+            found = _beside(url, _text(url, value))
         elif key == "encoder":
             names = [found] if isinstance(found, str) else found
             found = [

@@ -25,7 +25,10 @@ from pulmo_ray.slides.sources import Source, find_slides, require_distinct
 
 @dataclass(frozen=True)
 class Survey:
-    """`sources` and `tested` slide ids are by cohort, `cohorts` by task, and `encoders` by the name that was typed."""
+    """`sources` and `tested` slide ids are by cohort, `cohorts` by task, and `encoders` by the name that was typed.
+
+    `base` is the encoder to pretrain. `used` has the ids of the labelled slides, by task and cohort.
+    """
 
     sources: dict[str, list[Source]]
     encoders: dict[str, Encoder]
@@ -33,6 +36,14 @@ class Survey:
     tested: dict[str, set[str]]
     pretraining: list[Source]
     base: Encoder | None
+    used: dict[tuple[str, str], set[str]]
+
+    def slide_ids(self, cohort: str) -> set[str]:
+        return {source.slide_id for source in self.sources[cohort]}
+
+    def pinned(self, name: str, task: StudyTask) -> Cohort | None:
+        """The split whose patients pretraining left out: a slide that has failed since must not move any."""
+        return self.cohorts[name] if self.base and not task.sweep.transductive else None
 
     def encoders_of(self, task: StudyTask) -> list[str]:
         return list(dict.fromkeys(self.encoders[name].spec.name for name in task.sweep.encoder))
@@ -43,10 +54,6 @@ def weights_for(given: str | None, encoders: list[Encoder]) -> str | None:
     return given if given and any(file.is_relative_to(given) for e in encoders for file in e.files) else None
 
 
-def pairs_with(aggregator: str, encoder: str) -> bool:
-    return (needs := AGGREGATORS[aggregator].encoder) is None or needs[0] in encoder.lower()
-
-
 def survey(study: Study) -> Survey:
     sources, cohorts, home = {}, {}, study.cohorts[study.development]
     for name, cohort in study.cohorts.items():
@@ -55,6 +62,7 @@ def survey(study: Study) -> Survey:
             require_distinct(sources[name], cohort.check.slides)
     ids = {name: {source.slide_id: source.url for source in own} for name, own in sources.items()}
     tested: dict[str, set[str]] = {name: set() for name in study.cohorts}
+    used: dict[tuple[str, str], set[str]] = {}
     named: set[str] = set()  # Slides of tested patients in any folder, by id.
     with located(study.pretrain_scope or study.shared):
         spare = chosen_slides(study.pretrain)[0] if study.pretrain else []
@@ -63,18 +71,19 @@ def survey(study: Study) -> Survey:
         owned = slides_by_patient(config, config.labels, config.slide_table)
         own = slides_of(samples["patient_id"], owned, ids[cohort]) | {s for bag in samples["slides"] for s in bag}
         tested[cohort] |= own
-        if study.pretrain and study.pretrain.slides != home.check.slides:
-            named.update(slides_of(samples["patient_id"], owned, (source.slide_id for source in spare)))
+        named.update(slides_of(samples["patient_id"], owned, (source.slide_id for source in spare)))
 
     for name, task in study.tasks.items():
         with located(task.scope, home.scope, study.shared):
             cohorts[name] = found = _development(task, ids[study.development])
+        used[name, study.development] = set(found.samples["slides"].explode())
         roles = found.splits.loc[found.splits["role"] == "test", "sample"].unique()
         if study.pretrain and not task.sweep.transductive:
             note_tested(study.development, found.samples.loc[roles], task.sweep)
         for other, (options, by) in task.external.items():
             with located(study.cohorts[other].scope, task.scope, study.shared):
                 samples = _external(options, by, ids[other], found, ids[study.development], task)
+            used[name, other] = set(samples["slides"].explode())
             if study.pretrain and not task.sweep.transductive:
                 note_tested(other, samples, options)
 
@@ -89,7 +98,7 @@ def survey(study: Study) -> Survey:
     needs_weights = any(AGGREGATORS[p.aggregator].weights for t in study.tasks.values() for p in points_of(t.sweep))
     if given and not needs_weights and not weights_for(given, [*encoders.values(), *filter(None, [base])]):
         raise study.shared.error(f"{given} holds no weights for this study's models.", "weights")
-    return Survey(sources, encoders, cohorts, tested, kept, base)
+    return Survey(sources, encoders, cohorts, tested, kept, base, used)
 
 
 def _development(task: StudyTask, urls: dict[str, str]) -> Cohort:
@@ -134,9 +143,8 @@ def _encoders(study: Study) -> dict[str, Encoder]:
         found = resolve_by_name(names, home.weights, must_use=False)
     for task in study.tasks.values():
         for point in points_of(task.sweep):
-            if not any(pairs_with(point.aggregator, found[name].spec.name) for name in task.sweep.encoder) and (
-                needs := AGGREGATORS[point.aggregator].encoder
-            ):
+            spec = AGGREGATORS[point.aggregator]
+            if (needs := spec.encoder) and not any(spec.takes(found[name].spec.name) for name in task.sweep.encoder):
                 raise task.scope.error(f"{point.aggregator} needs the encoder {needs[0]}.", "aggregator")
     return found
 

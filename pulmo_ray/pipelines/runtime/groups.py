@@ -13,35 +13,72 @@ from pulmo_ray.pipelines.runtime.stream import TRIES
 
 def crashed(what: str, error: BaseException | str) -> OutageError:
     cause = str(error).strip().splitlines()[-1]
-    return OutageError(f"{what} failed {TRIES} times ({cause}). Finished work is kept; run again to resume.")
+    return OutageError(f"{what} failed ({cause}). Finished work is kept; run again to resume.")
 
 
 def run_group(work: Callable[[int], None], what: str, count: int, workers: Workers) -> None:
-    """`work` is given its number of threads. A PulmoError of its own ends the run at once."""
-    import ray
-    from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
-    from ray.train.torch import TorchTrainer
-    from ray.util.queue import Queue
-
+    """`work` is given its number of threads. It is tried again after a crash, but not after an InputError."""
     use_gpu = workers.device == "cuda"
     if use_gpu and not workers.elastic and count > workers.gpus:
         raise InputError(f"--workers {count}: each needs a GPU, and there are {workers.gpus}.")
     threads = workers.smallest if workers.elastic else max(min(workers.cpus // count, workers.smallest), 1)
     share = min(int(100 * workers.cpus / count) / 100, 1)
     booked = {"CPU": 1, "GPU": 1} if use_gpu else {"CPU": threads if workers.elastic else share}
+    if count == 1:
+        _alone(work, what, threads, booked)
+    else:
+        _together(work, what, threads, booked, count, workers.elastic)
+
+
+def _alone(work: Callable[[int], None], what: str, threads: int, booked: dict[str, Any]) -> None:
+    """One worker needs no group, and a task starts ten seconds sooner."""
+    import ray
+
+    def task(work: Callable[[int], None]) -> None:
+        enter_worker()
+        work(threads)
+
+    remote = ray.remote(num_cpus=booked["CPU"], num_gpus=booked.get("GPU", 0), max_retries=TRIES - 1)(task)
+    for _ in attempts():
+        running = remote.remote(work)
+        try:
+            ray.get(running)
+            return
+        except PulmoError as error:
+            raise error.cause from None  # type: ignore[attr-defined]
+        except ray.exceptions.RayError as error:
+            failure = crashed(what, error)
+        finally:
+            ray.cancel(running, force=True)
+    raise failure
+
+
+def _together(
+    work: Callable[[int], None], what: str, threads: int, booked: dict[str, Any], count: int, elastic: bool
+) -> None:
+    import ray
+    from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+    from ray.train.torch import TorchTrainer
+    from ray.util.queue import Queue
+
     refusals, shared = Queue(actor_options=at_home()), ray.put(work)
 
     def loop() -> None:
+        from torch import distributed
+
         enter_worker()
         try:
-            ray.get(shared)(threads)
+            if refusals.empty():
+                ray.get(shared)(threads)
         except InputError as error:  # It would only recur, and every restart takes a quarter of a minute.
             refusals.put(error)
+            if distributed.is_initialized():  # Or else a worker that has no such error would wait for this one.
+                distributed.destroy_process_group()
 
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
-    scaling = ScalingConfig(num_workers=count, use_gpu=use_gpu, resources_per_worker=booked)
+    scaling = ScalingConfig(num_workers=count, use_gpu="GPU" in booked, resources_per_worker=booked)
     # A group that cannot be placed is tried for a minute at a time.
-    limits: dict[str, Any] = {"max_failures": TRIES - 1, "controller_failure_limit": 30 if workers.elastic else 1}
+    limits: dict[str, Any] = {"max_failures": TRIES - 1, "controller_failure_limit": 30 if elastic else 1}
     try:
         for _ in attempts():
             failure: TrainingFailedError | None = None

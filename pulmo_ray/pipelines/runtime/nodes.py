@@ -11,6 +11,8 @@ from pulmo_ray.pipelines.runtime.session import is_private
 
 # An autoscaler answers within a few seconds. Where it cannot add a node, someone may still start one by hand.
 _ANSWER_S, _BY_HAND_S, _REMIND_S = 15, 60, 60
+# Spot capacity comes and goes, but a quota or a wrong image stays.
+_LAUNCHING_S = 1800
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,10 @@ def _obtain(resource: str, patience: float) -> bool:
             is_refused = any(request.id.hex() in asked.details for asked in state.infeasible_gang_resource_requests)
             if now - coming > (patience if is_refused or not _is_elastic() else max(patience, _ANSWER_S)):
                 return False
+            why = "".join(f" A launch failed: {failed.reason}" for failed in state.failed_instance_requests[:1])
+            if now - started > _LAUNCHING_S and not state.pending_instances:
+                raise InputError(f"No node with a {resource} has started in {_LAUNCHING_S // 60} minutes.{why}")
             if now - reminded > _REMIND_S:
-                why = "".join(f" A launch failed: {failed.reason}" for failed in state.failed_instance_requests[:1])
                 print(f"Waited {now - started:.0f} s for a node with a {resource}.{why}", file=sys.stderr, flush=True)
                 reminded = now
             time.sleep(0.25)

@@ -10,7 +10,7 @@ from pulmo_ray.pipelines.runtime.resources import Layout
 from pulmo_ray.pipelines.runtime.session import enter_worker
 from pulmo_ray.pipelines.runtime.stream import TRIES
 
-_AHEAD = 4
+_AHEAD, _RESTART_TRIES = 4, 20
 
 
 class _Stage:
@@ -49,14 +49,20 @@ class WarmPool:
         ]
 
     def __enter__(self) -> Self:
-        import ray
-
         try:
-            ray.get([actor.ready.remote() for actor in self._readers + self._actors])
+            self._wait_until_ready()
         except PulmoError as error:
             self.__exit__()
             raise error.cause from None  # type: ignore[attr-defined]
         return self
+
+    def _wait_until_ready(self) -> None:
+        import ray
+
+        # With retries, a call waits for an actor that is restarting. Without, it fails at once.
+        ray.get(
+            [actor.ready.options(max_task_retries=_RESTART_TRIES).remote() for actor in self._readers + self._actors]
+        )
 
     def __exit__(self, *_: object) -> None:
         import ray
@@ -73,6 +79,7 @@ class WarmPool:
                 with suppress(ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
                     yield from self._pass(unfinished())
                     return
+                self._wait_until_ready()
             except PulmoError as error:
                 raise error.cause from None  # type: ignore[attr-defined]
 

@@ -31,9 +31,10 @@ def run(config: SweepConfig) -> Outcome:
     return Outcome("\n".join(lines), swept.leaderboard, swept.failures)
 
 
-def sweep(config: SweepConfig, split_as: Cohort | None = None) -> "Swept":
+def sweep(config: SweepConfig, only: set[str] | None = None, split_as: Cohort | None = None) -> "Swept":
+    """A study's store may still hold slides that it no longer has, so it names the `only` ones to use."""
     points = points_of(config)
-    task = plan_task(config, select_shards(config.store, config.encoder), split_as)
+    task = plan_task(config, select_shards(config.store, config.encoder, only), split_as)
     grid = configurations(task, points, config)
     for column in config.by:
         task.cohort.table.require(column)

@@ -50,7 +50,10 @@ class Configuration:
 
     @property
     def facts(self) -> dict[str, Any]:
-        return {"encoder": self.encoder, "aggregator": self.plan.aggregator} | self.varied
+        """As columns, beside which `low` and `high` are an interval's."""
+        owner = self.plan.aggregator
+        varied = {f"{owner}.{name}" if name in ("low", "high") else name: v for name, v in self.varied.items()}
+        return {"encoder": self.encoder, "aggregator": owner} | varied
 
 
 def _values(texts: list[str], aggregators: list[str], flag: str, general: tuple[str, ...]) -> dict[str, dict[str, str]]:

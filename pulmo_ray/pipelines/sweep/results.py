@@ -6,7 +6,7 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.predictions import OVERALL, Classified, Predictions
-from pulmo_ray.base.tables import write_csv
+from pulmo_ray.base.tables import read_table, write_csv
 from pulmo_ray.config.stats import EvaluateConfig
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.pipelines.evaluate import evaluation
@@ -44,10 +44,10 @@ def write_results(standings: Standings, baselines: Baselines, config: SweepConfi
     notes = write_cohort(task, selected, config.out) + write_ensemble(leader.plan, standings.fits(names[0]), config)
     tested = {name: scored(task, "test", standings.outputs([name] * task.folds, "test")) for name in names}
     others = baselines.predictions(val, test)
-    for name, found in tested.items():
-        write_csv(storage.join(config.out, standings.grid[name].predictions), found.frame())
-    for name, found in others.items():
-        write_csv(storage.join(config.out, "baselines", f"{name.replace(' ', '_')}.csv"), found.frame())
+    _delete_earlier_predictions(config.out)
+    files = {standings.grid[name].predictions: found for name, found in tested.items()}
+    for path, found in (files | {_baseline_file(name): found for name, found in others.items()}).items():
+        write_csv(storage.join(config.out, path), found.frame())
 
     metrics = report.PAPER_METRICS if isinstance(selected, Classified) else (headline_metric(selected),)
     width = len(task.cohort.classes) or len(selected).bit_length()
@@ -59,7 +59,8 @@ def write_results(standings: Standings, baselines: Baselines, config: SweepConfi
             "selection": _selection(standings, chosen),
             "comparisons": tests,
         } | ({"baselines": baselines.table(selected, others, resampler)} if others else {})
-    storage.delete(storage.join(config.out, "baselines.csv"))
+    if others:
+        tables["baselines"]["predictions"] = tables["baselines"]["model"].map({n: _baseline_file(n) for n in others})
     for name, table in tables.items():
         write_csv(storage.join(config.out, f"{name}.csv"), table)
 
@@ -78,6 +79,19 @@ def write_results(standings: Standings, baselines: Baselines, config: SweepConfi
     methods = training_text(config, recipes, aggregators, len(standings.grid), selected, list(others))
     facts = tables["leaderboard"], scores.tables["metrics"], leader.encoder, standings.failure_texts
     return Swept(lead, notes + scores.notes, sections, methods, *facts)
+
+
+def _baseline_file(name: str) -> str:
+    return f"baselines/{name.replace(' ', '_')}.csv"
+
+
+def _delete_earlier_predictions(out: str) -> None:
+    """They may be of other folds. Only what an earlier sweep's tables list goes, with those tables."""
+    for url in (storage.join(out, name) for name in ("leaderboard.csv", "baselines.csv")):
+        if storage.stat(url) and "predictions" in (cells := read_table(url, ["predictions"]).cells):
+            for path in cells["predictions"][cells["predictions"].str.fullmatch(r"(configurations|baselines)/[^/]+")]:
+                storage.delete(storage.join(out, path))
+            storage.delete(url)
 
 
 def evaluation_of(folder: str, config: SweepConfig, **changes: object) -> EvaluateConfig:

@@ -4,6 +4,7 @@ import math
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -33,9 +34,9 @@ class Standings:
         self.failures: dict[tuple[str, int], str] = {}
         self.pruned: set[tuple[str, int]] = set()
         self.ran = self._left = self._drawn = 0
-        self._due = time.monotonic() + _LOG_EVERY_S
+        self._due = time.monotonic() + _LOG_EVERY_S * (not sys.stderr.isatty())
 
-    def unfinished(self, trials: list[Trial]) -> list[Trial]:
+    def _unfinished(self, trials: list[Trial]) -> list[Trial]:
         """Takes in the results of the others."""
         listed = {file.url for file in storage.list_files(storage.join(self.config.out, "trials"))}
         with ThreadPoolExecutor(16) as pool:
@@ -43,26 +44,23 @@ class Standings:
         self.results |= {(t.name, t.fold): result for t, result in zip(trials, found, strict=True) if result}
         return [trial for trial, result in zip(trials, found, strict=True) if not result]
 
-    def first_trials(self) -> list[Trial]:
-        return [replace(trial, until=self.config.prune) for own in self.trials.values() for trial in own]
-
-    def run(self) -> None:
-        self._run(self.unfinished(self.first_trials()))
-        if self.config.prune:
+    def run(self, train: Callable[[list[Trial]], None] | None = None) -> None:
+        """`train` is given the trials that have no result yet."""
+        train, until = train or self._train, self.config.prune
+        train(self._unfinished([replace(trial, until=until) for own in self.trials.values() for trial in own]))
+        if until:
             for fold in range(self.task.folds):
                 ranked = self._ranked(fold)
                 self.pruned |= {(name, fold) for name in ranked[max(math.ceil(len(ranked) / 3), 2) :]}
             early = {key: self.results.pop(key) for key in self.results.keys() - self.pruned}
-            self._run(self.unfinished([self.trials[name][fold] for name, fold in sorted(early)]))
+            train(self._unfinished([self.trials[name][fold] for name, fold in sorted(early)]))
             for key in early.keys() & self.results.keys():
                 self.results[key] = replace(self.results[key], seconds=self.results[key].seconds + early[key].seconds)
-        if not self.complete:
-            raise InputError(f"No configuration finished every fold. {some(self.failure_texts, 3)}")
 
-    def _run(self, trials: list[Trial]) -> None:
+    def _train(self, trials: list[Trial]) -> None:
         if trials:
             self._left = len(trials)
-            run_trials(trials, self.grid, self.config, self._ended)
+            run_trials(trials, self.grid, self.config, self._ended, self._show)
             self._drawn = 0
 
     def _ended(self, trial: Trial, failure: str) -> None:
@@ -79,17 +77,16 @@ class Standings:
                 board.hyperparameters(options | facts, {"validation": result.validation, "loss": result.loss})
         else:
             self.failures[trial.name, trial.fold] = failure or "its result was not saved"
-        self._show()
 
     def _show(self) -> None:
         """Redrawn in place on a terminal. In a log, such as a job's, it is added every half minute."""
         is_live = sys.stderr.isatty()
-        if not is_live and time.monotonic() < self._due:
+        if time.monotonic() < self._due:
             return
-        self._due, (columns, rows) = time.monotonic() + _LOG_EVERY_S, shutil.get_terminal_size()
+        self._due, (columns, rows) = time.monotonic() + (1 if is_live else _LOG_EVERY_S), shutil.get_terminal_size()
         table = self.means().head(max(rows - 4, 3) if is_live else 3)
         lines = [f"sweep: {self.ran:,} trials ended, {self._left:,} left, {len(self.failures):,} failed"]
-        lines += ["  validation  folds  configuration"]
+        lines += ["  validation  folds  configuration"] * bool(len(table))
         lines += [f"  {r.validation:10.3f}  {r.folds:2}/{self.task.folds:<2}  {r.Index}" for r in table.itertuples()]
         if is_live:
             lines = [line[: columns - 1] for line in lines]
@@ -102,6 +99,8 @@ class Standings:
 
     def chosen(self) -> list[str]:
         """For each fold, the best on that fold's validation rows."""
+        if not self.complete:
+            raise InputError(f"No configuration finished every fold. {some(self.failure_texts, 3)}")
         ranked = [self._ranked(fold) for fold in range(self.task.folds)]
         if not all(ranked):
             raise InputError(
@@ -139,7 +138,7 @@ class Standings:
         trials, problems = self.trials[name], []
         found = {trial.fold: trial.job.finished() for trial in trials}
         if left := [trial for trial in trials if not found[trial.fold]]:
-            run_trials(left, self.grid, self.config, lambda _, failure: problems.append(failure))
+            run_trials(left, self.grid, self.config, lambda _, failure: problems.append(failure), lambda: None)
         fits = [fit for trial in trials if (fit := found[trial.fold] or trial.job.finished())]
         if len(fits) < len(trials):
             raise InputError(f"{name} leads, but could not be trained to the end: {some(filter(None, problems), 1)}")

@@ -10,7 +10,7 @@ import numpy as np
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import read_document, write_document
 from pulmo_ray.base.predictions import Classified
-from pulmo_ray.mil.fit import with_outputs
+from pulmo_ray.mil.fit import best_epoch, with_outputs
 from pulmo_ray.pipelines.sweep.grid import Configuration
 from pulmo_ray.pipelines.train.folds import jobs_of
 from pulmo_ray.pipelines.train.workers import FoldJob, fit_fold
@@ -65,7 +65,7 @@ class Trial:
         if isinstance(found, Classified):  # The fit's own loss may be weighted, and so not comparable.
             loss = float(-np.log(found.probability[found.truth].clip(1e-300)).mean())
         else:
-            loss = min(epoch.val_loss for epoch in progress.history if epoch.stage == progress.history[-1].stage)
+            loss = best_epoch(progress.history, task.options).val_loss
         scores: dict[str, Any] = {"validation": headline(found), "loss": loss, "seconds": time.perf_counter() - started}
         lists = {role: values.tolist() for role, values in outputs.items()}
         self.job.at_home(partial(write_document, self.url, FORMAT, **scores, history=progress.history, **lists))

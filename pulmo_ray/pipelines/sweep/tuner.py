@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pulmo_ray.base.errors import PulmoError
+from pulmo_ray.base.errors import InputError
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.mil.registry import AGGREGATORS
 from pulmo_ray.pipelines.runtime.groups import crashed
@@ -64,16 +64,20 @@ def _trainable(shared: Any, threads: int) -> Any:
         def step(self) -> dict[str, Any]:
             try:
                 return {"done": True} | self.trials[self.config["trial"]["number"]].run(threads)
-            except (PulmoError, RuntimeError, MemoryError) as error:  # Trying again would only repeat it.
-                return {"done": True, "failure": str(error).strip().partition("\n")[0] or "out of memory"}
+            except InputError as error:  # It would only recur. After any other error, Tune tries on a new actor.
+                return {"done": True, "failure": str(error)}
 
     return Fold
 
 
 def run_trials(
-    trials: list[Trial], grid: dict[str, Configuration], config: SweepConfig, ended: Callable[[Trial, str], None]
+    trials: list[Trial],
+    grid: dict[str, Configuration],
+    config: SweepConfig,
+    ended: Callable[[Trial, str], None],
+    waiting: Callable[[], None],
 ) -> None:
-    """`ended` is told of each trial, with its failure or an empty text."""
+    """`ended` is told of each trial, with its failure or an empty text. `waiting` is called often meanwhile."""
     with ray_session(config.address):
         import ray
         from ray import tune
@@ -96,6 +100,9 @@ def run_trials(
 
             def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
                 errors[trial.config["trial"]["number"]] = str(trial.get_error() or "its worker was lost")
+
+            def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
+                waiting()
 
             def __reduce__(self) -> Any:  # Tune pickles its callbacks, to restore a run.
                 return tune.Callback, ()

@@ -106,7 +106,7 @@ def fit_options(config: TaskOptions, **changes: Any) -> FitOptions:
     return FitOptions.parse(config.model_dump(include=set(FitOptions.model_fields)) | changes)
 
 
-def select_shards(url: str, encoders: list[str]) -> dict[str, dict[str, File]]:
+def select_shards(url: str, encoders: list[str], only: set[str] | None = None) -> dict[str, dict[str, File]]:
     """Of the encoders named, as `extract` takes them or as the store has them; or else of all."""
     store = Store(url)
     found = store.select(None)
@@ -116,7 +116,8 @@ def select_shards(url: str, encoders: list[str]) -> dict[str, dict[str, File]]:
         return resolve_encoders([name])[0].spec.name if is_path else store_name(name)
 
     names = [stored(name) for name in encoders]
-    return {name: found.get(name) or store.select(name)[name] for name in names} or found
+    found = {name: found.get(name) or store.select(name)[name] for name in names} or found
+    return {name: {s: file for s, file in files.items() if only is None or s in only} for name, files in found.items()}
 
 
 def plan_task(config: TaskOptions, shards: dict[str, dict[str, File]], split_as: Cohort | None = None) -> Task:
@@ -161,16 +162,14 @@ def _truth(cohort: Cohort) -> Predictions:
 
 def misfit(aggregator: str, features: Features) -> str | None:
     """Why the aggregator cannot take these features."""
-    if (pretrained_on := AGGREGATORS[aggregator].encoder) is None:
-        return None
-    (encoder, width), ours = pretrained_on, features.recipe.encoder
-    if encoder not in ours.lower() or features.width != width:
+    spec, ours = AGGREGATORS[aggregator], features.recipe.encoder
+    if spec.encoder and not spec.takes(ours, features.width):
+        encoder, width = spec.encoder
         return (
             f"{aggregator} was pretrained on {encoder} features of {width} values, and these are {ours}'s, "
             f"of {features.width}. Extract with --encoder {store_name(encoder)}."
         )
-    bare = [info.slide_id for infos in features.infos for info in infos if not info.tile_px]
-    if aggregator == "gigapath" and bare:
+    if aggregator == "gigapath" and (bare := [i.slide_id for infos in features.infos for i in infos if not i.tile_px]):
         return f"gigapath needs the tiles' positions, which were not imported for {some(bare, 3)}."
     return None
 

@@ -25,6 +25,7 @@ from pulmo_ray.stats.resampling import Resampler
 from pulmo_ray.stats.scores import ALL, headline_text, score_table, stack_groups
 
 _LABELLING = {"target", "classes", "time", "event", "censored", "last_contact", "sample_type", "bag"}
+_LABELLING |= {"patient_col", "slide_col"}
 
 
 def scored(task: Task, role: str, outputs: Sequence[np.ndarray]) -> Predictions:
