@@ -8,7 +8,6 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 from scipy import special
-from statsmodels.stats.multitest import multipletests
 
 from pulmo_ray.base.predictions import OVERALL, Classified, Predictions, Survival
 from pulmo_ray.stats.metrics import SMOOTH, WHY_UNDEFINED, Statistic, calls_of, ratio, statistic_of
@@ -93,8 +92,9 @@ def _support(found: Predictions, rows: pd.DataFrame) -> np.ndarray:
 
 
 def _holm(p: pd.Series) -> pd.Series:
-    known = p.dropna()
-    return pd.Series(multipletests(known, method="holm")[1] if len(known) > 1 else known, known.index).reindex(p.index)
+    """Not statsmodels', which collects garbage at every call: that took most of a sweep's analysis."""
+    known = p.dropna().sort_values()
+    return (known * np.arange(len(known), 0, -1)).cummax().clip(upper=1).reindex(p.index)
 
 
 def _tests(

@@ -35,6 +35,7 @@ def test_a_cluster_that_can_add_a_gpu_does():
         assert found_on(cluster) == ["cuda True 1"]
 
 
+@pytest.mark.accept
 def test_one_that_cannot_says_so_and_runs_jobs_on_cpus(tiny, tmp_path):
     with autoscaling({"cpu": ({"CPU": 2}, 1)}) as cluster:
         device, refusal = found_on(cluster)

@@ -207,7 +207,7 @@ def test_two_encoders_cost_one_decode(extract, clean, tmp_path, monkeypatch):
     for names in ("a", "ab"):
         reads.clear()
         messages = list(read_job(plan.Job(source, dict.fromkeys(names)), dict.fromkeys(names, recipe), 64, 1))
-        assert list(messages[0].tiles) == list(names)
+        assert list(messages[-1].tiles) == list(names)
         counts.append(len(reads))
     assert counts[0] == counts[1] > 0
 
