@@ -19,9 +19,8 @@ from pulmo_ray.pipelines.runtime.stream import TRIES
 from pulmo_ray.pipelines.sweep.grid import Configuration
 from pulmo_ray.pipelines.sweep.trials import Trial
 from pulmo_ray.pipelines.train.folds import placed
-from pulmo_ray.pipelines.train.workers import fit_resources
+from pulmo_ray.pipelines.train.workers import fit_resources, workers_worth_starting
 
-_ACTOR_START_S = 4
 _TUNE = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -40,12 +39,6 @@ def _trackers(config: SweepConfig) -> list[Any]:
         "wandb": lambda: wandb.WandbLoggerCallback(project=name),
     }
     return [makers[tracker]() for tracker in dict.fromkeys(config.track)]
-
-
-def _actors_worth_starting(trials: list[Trial], bag_bytes: float) -> int:
-    """By a low estimate of the work, so that only a tiny sweep is held back."""
-    steps = sum(len(trial.job.task.train) * (trial.until or trial.job.task.options.epochs) for trial in trials)
-    return 1 + int(steps * (0.003 + 2e-8 * bag_bytes) / _ACTOR_START_S)
 
 
 def _trainable(shared: Any, threads: int) -> Any:
@@ -121,7 +114,7 @@ def run_trials(
                 )
                 search = tune.TuneConfig(
                     reuse_actors=True,
-                    max_concurrent_trials=_actors_worth_starting(left, sizes.mean()),
+                    max_concurrent_trials=workers_worth_starting([trial.job for trial in left], sizes, left[0].until),
                     trial_dirname_creator=lambda trial: trial.trial_id,
                 )
                 space = {"trial": tune.grid_search(points)}

@@ -26,6 +26,7 @@ from pulmo_ray.pipelines.runtime.stream import TRIES
 _BYTES_PER_THREAD = 2**20
 # A step needs up to about 50 times its bag, so four fits with bags up to this size share a GPU of 16 GB.
 _SMALL_BAG_BYTES = 64e6
+_WORKER_START_S = 4
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,12 @@ def fit_resources(workers: Workers, fits: int, bag_bytes: np.ndarray) -> tuple[i
     return max(min(most, int(bag_bytes.mean() / _BYTES_PER_THREAD)), 1), 0
 
 
+def workers_worth_starting(jobs: list[FoldJob], bag_bytes: np.ndarray, epochs: int | None = None) -> int:
+    """By a low estimate of the work, so that only tiny fits queue behind one worker that has imported torch."""
+    steps = sum(len(job.task.train) * (epochs or job.task.options.epochs) for job in jobs)
+    return 1 + int(steps * (0.003 + 2e-8 * bag_bytes.mean()) / _WORKER_START_S)
+
+
 def _fit_quietly(job: FoldJob, threads: int) -> None:
     fit_fold(job, threads)
 
@@ -104,9 +111,12 @@ def side_by_side(jobs: list[FoldJob], workers: Workers, bag_bytes: np.ndarray) -
     is_crowded = cpus < len(jobs) < 3 * cpus and bag_bytes.mean() < 2**22 and not workers.elastic
     booked = int(100 / math.ceil(len(jobs) / cpus)) / 100 if is_crowded else threads
     task = ray.remote(num_cpus=booked, num_gpus=gpus, max_retries=TRIES - 1)(_fit_quietly)
-    running = {task.remote(job, threads): job for job in jobs}
+    waiting, running, most = list(jobs), dict[Any, FoldJob](), workers_worth_starting(jobs, bag_bytes)
     try:
-        while running:
+        while waiting or running:
+            while waiting and len(running) < most:
+                running[task.remote(waiting[0], threads)] = waiting[0]
+                del waiting[0]
             [ended], _ = ray.wait(list(running))
             job = running.pop(ended)
             try:
