@@ -76,9 +76,8 @@ def main() -> None:
     print(f"{len(tested)} held-out photographs. Mean cosine of their features before and after: {moved.mean():.4f}")
     for when, side in zip(("Before", "After"), features, strict=True):
         pair = [torch.from_numpy(side[kind] - side["as they are"].mean(axis=0)) for kind in list(sets)[1:]]
-        print(
-            f"{when}: a patch's centred features have a cosine of {torch.cosine_similarity(*pair).mean():.2f} with its view's."
-        )
+        alike = torch.cosine_similarity(*pair).mean()
+        print(f"{when}: a patch's centred features have a cosine of {alike:.2f} with its view's.")
     probes = {
         "20 nearest neighbours": KNeighborsClassifier(20, metric="cosine"),
         "Linear probe": make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000)),

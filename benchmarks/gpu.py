@@ -202,7 +202,9 @@ def dino() -> Iterator[Line]:
     for device, precision in [("cpu", "fp32"), (DEVICE, "auto")]:
         trainer = Trainer(copy.deepcopy(network), DinoOptions(batch=2, precision=precision, **sizes), device)
         losses.append([trainer.measure(trainer.step(step, tiles(2))).loss for step in (10, 11)][-1])
-    square = torch.randn(size := 64 if ARGS.small else 8192, size, device=DEVICE, dtype=torch.bfloat16)
+    square = torch.randn(
+        size := 256 if ARGS.small else 8192, size, device=DEVICE, dtype=torch.bfloat16 if IS_GPU else torch.float32
+    )
     peak = (ARGS.peak_tflops or 0) * 1e12 or 2 * size**3 / seconds(lambda: square @ square)
     batch = tiles(min(TILES, 192))
     for compiled in {False, IS_GPU}:
