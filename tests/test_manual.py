@@ -1,14 +1,17 @@
 """The manual's commands and the notebooks, run as they are written."""
 
+import os
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from pulmo_ray.pipelines.runtime.session import private_environment
 from pulmo_ray.slides.generate import generate_cohort
 from tests.support import read_csv
 
@@ -46,13 +49,15 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.timeout(600)
-def test_the_notebooks_run_quietly_and_are_committed_without_outputs(tmp_path):
+def test_the_notebooks_run_quietly_and_are_committed_without_outputs(cluster, tmp_path):
+    # The kernels join the tests' Ray, which saves starting one for each cell.
+    env = os.environ | private_environment() | {"RAY_ADDRESS": sys.modules["ray"].get_runtime_context().gcs_address}
     paths = sorted(ROOT.glob("notebooks/*.ipynb"))
     assert len(paths) == 3
     for path in paths:
         notebook = nbformat.read(path, 4)
         assert not any(cell.get("outputs") for cell in notebook.cells)
-        NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+        NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute(env=env)
         printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
         assert "warn" not in printed.lower()
     assert (tmp_path / "work/adapted/adapter_model.safetensors").exists()

@@ -92,6 +92,7 @@ def test_survival_joins_a_patients_slides(train, tmp_path):
     assert read_csv(tmp_path / "out/metrics.csv")["value"].item() > 0.65, "the groups alone give about 0.75"
 
 
+@pytest.mark.accept
 def test_two_workers_equal_one_with_two_bags_even_if_one_is_killed(train, tmp_path, monkeypatch):
     flags = ["--aggregator", "clam-sb", "--holdout", 0.2, "--precision", "fp32"]
     train(*flags, "--batch", 2, out=tmp_path / "one")
