@@ -61,18 +61,19 @@ class FromSlides:
     """Models of one recipe share a store, and all share a decode wherever their tiles are the same."""
 
     def __init__(self, models: list[Frozen], config: PredictConfig) -> None:
-        self.extraction, self._keys = Extraction(config), {}
+        self.extraction = Extraction(config)
+        self.supplies: dict[str, Supply] = {}
+        self._shared: dict[str, Supply] = {}
         names = {model.name: _encoder_name(model, config) for model in models}
         encoders = resolve_by_name(list(names.values()), config.weights)
-        shared: dict[str, Supply] = {}
         for model in models:
             encoder = encoders[names[model.name]]
             recipe = _recipe(model, encoder, config)
-            self._keys[model.name] = key = f"{recipe.encoder}-{key_for(recipe)[:8]}"
-            if key not in shared:
+            key = f"{recipe.encoder}-{key_for(recipe)[:8]}"
+            if key not in self._shared:
                 self.extraction.add(key, encoder, recipe, Store(storage.join(config.out, "stores", key)))
-                shared[key] = Supply(encoder.seen)
-        self._shared, self.supplies = shared, {name: shared[key] for name, key in self._keys.items()}
+                self._shared[key] = Supply(encoder.seen)
+            self.supplies[model.name] = self._shared[key]
 
     def supply(self, slide_ids: list[str]) -> None:
         """Add slides that have been extracted to `supplies`."""

@@ -35,7 +35,7 @@ class WarmPool:
         self,
         make_reader: Callable[[], Callable[[Any], Iterable[Any]]],
         layout: Layout,
-        make_actor: Callable[[], Callable[[Any], Any]] | None = None,
+        make_actor: Callable[[], Callable[[Any], Any]],
     ) -> None:
         import ray
 
@@ -45,7 +45,7 @@ class WarmPool:
         ]
         self._actors = [
             stage.options(num_cpus=layout.cpus, num_gpus=layout.gpus).remote(make_actor)
-            for _ in range((layout.encoders or 1) if make_actor else 0)
+            for _ in range(layout.encoders or 1)
         ]
 
     def __enter__(self) -> Self:
@@ -99,8 +99,6 @@ class WarmPool:
                 [ready], _ = ray.wait(list(reading))
                 if (message := next(ready, None)) is None:  # type: ignore[arg-type]
                     idle.append(reading.pop(ready))
-                elif not self._actors:
-                    yield ray.get(message)
                 else:
                     if not pool.has_free():
                         yield pool.get_next_unordered()
