@@ -1,4 +1,4 @@
-"""The manual's commands and the notebooks, run as they are written."""
+"""The manual's commands and the notebooks."""
 
 import os
 import re
@@ -7,39 +7,69 @@ import shutil
 import sys
 from pathlib import Path
 
+import h5py
 import nbformat
+import numpy as np
 import pytest
 from nbclient import NotebookClient
 
 from pulmo_ray.pipelines.runtime.session import private_environment
 from pulmo_ray.slides.generate import generate_cohort
-from tests.support import read_csv
+from tests.support import read_csv, reader_study, save_timm_folder
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("training", "predicting", "sweeps", "studies"))]
+# Later pages use what earlier ones make.
+FIRST = ["README", "training", "predicting", "sweeps", "studies", "statistics"]
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")], key=lambda page: [*FIRST, page.stem].index(page.stem))
+# Small stand-ins for gated weights and for days of training.
+SMALLER = {
+    r"\b(resnet50|virchow2)\b": "./tiny",
+    r"\buni\b": "./other",
+    "--steps 20000 --workers 8": "--steps 2 --batch 4 --prototypes 16",
+}
 
 
-def blocks(page, kind):
-    return re.findall(rf"^```{kind}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+def blocks(kind):
+    text = "".join(page.read_text() for page in PAGES)
+    for pattern, stand_in in SMALLER.items():
+        text = re.sub(pattern, stand_in, text)
+    return re.findall(rf"^```{kind}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
-def test_the_documented_commands_run(cluster, pulmo, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def make_inputs(tiny):
     for seed, (slides, table, patients) in enumerate([("slides", "clinical.xlsx", 15), ("new", "new.csv", 4)]):
-        generate_cohort(str(made := tmp_path / str(seed)), patients, 4, seed=seed)
-        shutil.move(made / "slides", slides)
-        rows = read_csv(made / "labels.csv").assign(diagnosis=lambda r: r["pattern"], months=lambda r: r["age"], died=1)
-        rows.to_csv(table, index=False) if seed else rows.to_excel(table, index=False)
-    Path("study.yaml").write_text(blocks("docs/studies.md", "yaml")[0])
-    commands = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
-    commands = [shlex.split(line, comments=True)[1:] for line in commands if line.startswith("pulmo ")]
-    assert len(commands) >= 12
-    for command in commands:
-        pulmo(*command)
+        generate_cohort(made := str(seed), patients, 4, seed=seed)
+        shutil.move(f"{made}/slides", slides)
+        rows = read_csv(Path(made, "labels.csv")).assign(diagnosis=lambda r: r["pattern"], months=lambda r: r["age"])
+        rows.assign(died=1).to_csv(table, index=False) if seed else rows.assign(died=1).to_excel(table, index=False)
+    shutil.copytree("new", "archive")
+    Path("tested.csv").write_text("patient_id\nG000\n")
+    Path("study.yaml").write_text(blocks("yaml")[0])
+    shutil.copytree(tiny, "tiny")
+    save_timm_folder(Path("other"), seed=1)
+    os.makedirs("trident_job/features_uni_v1")
+    with h5py.File("trident_job/features_uni_v1/a.h5", "w") as file:
+        file["features"], file["coords"] = np.ones((1, 8)), np.zeros((1, 2), int)
+    reads = reader_study(np.random.default_rng(0), readers=4, cases=20)
+    reads.to_csv("reads.csv", index=False)
+    for name in ("reader", "case"):
+        reads[[name]].drop_duplicates().to_csv(f"{name}s.csv", index=False)
+
+
+def test_the_documented_commands_run(cluster, pulmo, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_inputs(tiny)
+    lines = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("pulmo ")]
+    assert len(lines) >= 22 and "pulmo " not in [line[:6] for block in blocks("text") for line in block.splitlines()]
+    for line in lines:
+        pulmo(*shlex.split(line, comments=True)[1:])
+    [program] = blocks("python")
+    exec(program, names := {})
+    assert "Macro AUC" in names["result"].summary
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
         for path, anchor in re.findall(r"\]\(([^)#:]+)#?([^):]*)\)", page.read_text()):
             assert (target := page.parent / path).exists(), (page, path)
             if anchor:

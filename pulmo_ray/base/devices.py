@@ -4,7 +4,9 @@ import ctypes
 import platform
 
 import torch
+from torch import Tensor, distributed
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
@@ -29,4 +31,18 @@ def fast_precisions(device: str) -> list[str]:
     return ["bf16"] if torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported() else []
 
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+def trains_in_bf16(precision: str, device: str) -> bool:
+    return precision == "auto" and "bf16" in fast_precisions(device)
+
+
+def place_in_group() -> tuple[int, int]:
+    """This process's rank, and the number of workers that it trains with. Alone, 0 and 1."""
+    shared = distributed.is_available() and distributed.is_initialized()
+    return (distributed.get_rank(), distributed.get_world_size()) if shared else (0, 1)
+
+
+def summed(values: Tensor) -> Tensor:
+    """Over the group's workers, in place."""
+    if place_in_group()[1] > 1:
+        distributed.all_reduce(values)
+    return values

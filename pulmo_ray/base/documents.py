@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.records import require_format
+from pulmo_ray.base.errors import InputError
 
 
 def read_document(url: str, known_format: int) -> dict[str, Any] | None:
@@ -25,3 +25,8 @@ def write_document(url: str, format: int, *, indent: int | None = None, **facts:
 def key_for(*parts: object) -> str:
     """A name for whatever depends on `parts` alone."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def require_format(found: object, known: int, where: str) -> None:
+    if found != known:
+        raise InputError(f"{where} has format {found}, and this version reads format {known}. Upgrade pulmo_ray.")

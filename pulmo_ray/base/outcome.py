@@ -1,7 +1,11 @@
-"""What every verb returns."""
+"""What every verb returns, and what it says meanwhile."""
 
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+from pulmo_ray.base.errors import InputError, some
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,3 +21,25 @@ class Outcome:
 
     def __repr__(self) -> str:
         return "\n".join([self.summary, *self.failures])
+
+
+def summary(lines: Iterable[str], **files: str) -> str:
+    """The lines, and then where each file is."""
+    width = max(map(len, files)) + 2
+    return "\n".join([*lines, *(f"{name.capitalize() + ':':{width}}{url}" for name, url in files.items())])
+
+
+def failures_of(slides: "pd.DataFrame") -> list[str]:
+    """From a table of slide_id, status and reason."""
+    failed = slides[slides["status"] == "failed"]
+    return list(dict.fromkeys(failed["slide_id"] + ": " + failed["reason"]))
+
+
+def none_usable(failures: list[str], listing: str) -> InputError:
+    return InputError(f"No slide is usable. {some(failures, 3)}. All are listed in {listing}.")
+
+
+def say(*lines: str) -> None:
+    """News while the work goes on. It stays out of stdout, which has the result."""
+    for line in lines:
+        print(line, file=sys.stderr, flush=True)

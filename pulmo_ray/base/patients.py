@@ -3,7 +3,8 @@
 import pandas as pd
 
 from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.base.tables import Table, is_missing, one_spelling
+from pulmo_ray.base.spelling import is_missing, one_spelling
+from pulmo_ray.base.tables import Table
 
 SLIDE_COLUMNS = ("slide_id", "slide", "slides", "wsi", "filename", "slide_name", "sample_id")
 # In TCGA's exports, patient_id is only the barcode's last part.

@@ -118,8 +118,3 @@ class Bag:
 
     embeddings: "np.ndarray"
     cells: "np.ndarray | None" = None
-
-
-def require_format(found: object, known: int, where: str) -> None:
-    if found != known:
-        raise InputError(f"{where} has format {found}, and this version reads format {known}. Upgrade pulmo_ray.")

@@ -47,6 +47,19 @@ def parent(url: str) -> str:
     return url.rpartition("/")[0] or "/"
 
 
+def beside(url: str, path: str) -> str:
+    """A `path` that is written in the file at `url`, taken from that file's folder."""
+    if is_remote(path) or path.startswith(("/", "~")):
+        return absolute(path)
+    scheme, marker, folder = parent(url).rpartition("://")
+    return scheme + marker + os.path.normpath(join(folder, path.replace("\\", "/")))
+
+
+def draft_in(folder: str) -> str:
+    """A new name that listings pass over."""
+    return join(folder, f".{uuid.uuid4().hex}.tmp")
+
+
 @contextmanager
 def _explained(url: str) -> Iterator[None]:
     try:
@@ -149,7 +162,7 @@ def write(url: str, data: bytes | memoryview) -> None:
             return
         path = Path(url)
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+        draft = Path(draft_in(str(path.parent)))
         try:
             with open(draft, "wb") as file:
                 file.write(data)
@@ -188,5 +201,5 @@ def download(file: File, path: Path) -> None:
 
 def require_writable(folder: str) -> None:
     """Find out before the work, not after it."""
-    write(probe := join(folder, f".{uuid.uuid4().hex}.tmp"), b"")
+    write(probe := draft_in(folder), b"")
     delete(probe)

@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,6 +14,7 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, suggest
+from pulmo_ray.base.spelling import is_missing, key_of, one_spelling
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", *WORKBOOK_SUFFIXES)
@@ -23,38 +23,6 @@ _HEADER_WITHIN = 50
 # Spreadsheets run a cell that starts like this as a formula. An apostrophe in front keeps it text.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
-_WHOLE = re.compile(r"^(-?\d+)[.,]0+$")
-_MISSING = re.compile(
-    r"|na|n/a|n\.a\.?|#n/a|<na>|nan|null|missing|unknown|not (available|applicable|reported|evaluated|assessed|done)"
-    r"|n/d|\?|\.|'?--+|[–—]|\[[a-z ]+\]|#[a-z/0]+[!?]",
-    re.IGNORECASE,
-)
-
-
-def key_of(name: str) -> str:
-    """A column name without its case, spaces and punctuation: `Slide ID` is `slide_id`."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
-
-
-def is_missing(cells: pd.Series) -> pd.Series:
-    """Which cells are empty or say "no value". A lone `-` does too, unless the column also has `+`."""
-    values = cells.unique()
-    dash_is_a_value = any(value.strip("+123") == "" and "+" in value for value in values)
-    return cells.isin([v for v in values if _MISSING.fullmatch(v) or (v == "-" and not dash_is_a_value)])
-
-
-def fold_spelling(value: str) -> str:
-    """One key for `LUAD` and `luad`, and for `1` and `1.0`. Leading zeros stay."""
-    return _WHOLE.sub(r"\1", " ".join(unicodedata.normalize("NFKC", value).casefold().split()))
-
-
-def one_spelling(cells: pd.Series) -> pd.Series:
-    """Give the values that differ only in case or spacing their commonest spelling."""
-    counts = cells.value_counts()
-    chosen: dict[str, str] = {}
-    for value in sorted(counts.index, key=lambda value: (-counts[value], value)):
-        chosen.setdefault(fold_spelling(value), _WHOLE.sub(r"\1", value))
-    return cells.map({value: chosen[fold_spelling(value)] for value in counts.index})
 
 
 @dataclass(frozen=True)

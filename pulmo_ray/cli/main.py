@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from pulmo_ray.base.errors import InputError, PulmoError, suggest
+from pulmo_ray.base.outcome import say
 from pulmo_ray.config.options import flag
 from pulmo_ray.config.verbs import VERBS, Verb
 from pulmo_ray.pipelines.api import FUNCTIONS
@@ -74,14 +75,14 @@ def main(argv: list[str] | None = None) -> int:
             raise InputError(f"Unexpected argument '{unknown[0]}'. See `pulmo {verb.command} --help`.")
         outcome = FUNCTIONS[verb.name](**options)
     except PulmoError as error:
-        print(f"pulmo: {error}", file=sys.stderr)
+        say(f"pulmo: {error}")
         return error.exit_status
     except KeyboardInterrupt:
-        print("pulmo: interrupted. Finished work is kept; run again to resume.", file=sys.stderr)
+        say("pulmo: interrupted. Finished work is kept; run again to resume.")
         return 130
     print(outcome.summary, flush=True)
     for failure in outcome.failures[:_LISTED_FAILURES]:
-        print(f"failed: {failure}", file=sys.stderr)
+        say(f"failed: {failure}")
     if len(outcome.failures) > _LISTED_FAILURES:
-        print(f"and {len(outcome.failures) - _LISTED_FAILURES} more failures", file=sys.stderr)
+        say(f"and {len(outcome.failures) - _LISTED_FAILURES} more failures")
     return 1 if outcome.failures else 0

@@ -1,17 +1,19 @@
 """From a spreadsheet and a set of slides to samples and folds, with everything refused that would leak."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.predictions import MAX_CLASSES, OVERALL
-from pulmo_ray.base.tables import Table, fold_spelling
+from pulmo_ray.base.spelling import fold_spelling
+from pulmo_ray.base.tables import Table
 from pulmo_ray.cohort.given_splits import read_splits
 from pulmo_ray.cohort.labels import read_labels, site_of
-from pulmo_ray.cohort.samples import conflicts, make_samples, match_slides
+from pulmo_ray.cohort.samples import Matched, conflicts, make_samples, match_slides
 from pulmo_ray.cohort.splits import make_splits, require_trainable, split_table
+from pulmo_ray.config.cohort import CohortOptions
 from pulmo_ray.config.train import TaskOptions
 
 
@@ -27,15 +29,23 @@ class Cohort:
     table: Table
 
 
+def read_samples(
+    options: CohortOptions, fingerprints: Mapping[str, str], *expect: str | None, may_lack_classes: bool = False
+) -> tuple[Table, pd.DataFrame, Matched]:
+    """The label table, its samples, and how its rows were matched. `fingerprints` has every slide that can be used."""
+    assert options.labels
+    table, rows, notes = read_labels(options.labels, options, *expect, may_lack_classes=may_lack_classes)
+    matched = match_slides(rows, fingerprints, options, options.labels)
+    if found := conflicts(matched.slides, fingerprints, options):
+        raise InputError(f"{options.labels}: {found[0]}")
+    return table, make_samples(matched.slides, options), replace(matched, notes=notes + matched.notes)
+
+
 def build_cohort(config: TaskOptions, fingerprints: Mapping[str, str], split_as: Cohort | None = None) -> Cohort:
-    """`fingerprints` has every slide that can be used. Patients keep the roles that they have in `split_as`."""
-    table, rows, notes = read_labels(config.labels, config, config.holdout_by)
-    matched = match_slides(rows, fingerprints, config, config.labels)
-    if found := conflicts(matched.slides, fingerprints, config):
-        raise InputError(f"{config.labels}: {found[0]}")
-    samples = make_samples(matched.slides, config)
+    """Patients keep the roles that they have in `split_as`."""
+    table, samples, matched = read_samples(config, fingerprints, config.holdout_by)
     classes = _classes(samples, config) if config.target else ()
-    notes += matched.notes
+    notes = list(matched.notes)
     if split_as:
         roles = split_table(split_as.samples, split_as.splits).drop(columns="sample_id").drop_duplicates()
         splits = roles.merge(samples["patient_id"].rename_axis("sample").reset_index())
@@ -44,7 +54,7 @@ def build_cohort(config: TaskOptions, fingerprints: Mapping[str, str], split_as:
         splits, remarks = read_splits(samples, config, config)
         notes += remarks
     elif config.holdout_by:
-        sites = site_of(table, rows["patient"], config.holdout_by)
+        sites = site_of(table, matched.slides.groupby("row")["patient"].first(), config.holdout_by)
         if sites is None:
             table.require(config.holdout_by)
         splits = make_splits(samples, config, _by_patient(matched.slides, sites, config))

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.tables import is_missing
+from pulmo_ray.base.spelling import is_missing
 from pulmo_ray.cohort.cohort import Cohort
 from pulmo_ray.cohort.labels import site_of
 from pulmo_ray.config.cohort import LabelOptions

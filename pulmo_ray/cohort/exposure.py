@@ -10,7 +10,7 @@ from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.names import PATH_COLUMNS, slide_id_of
 from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, patient_ids
 from pulmo_ray.base.records import Seen
-from pulmo_ray.base.tables import fold_spelling, is_missing
+from pulmo_ray.base.spelling import fold_spelling, is_missing
 from pulmo_ray.cohort.labels import read_clinical
 from pulmo_ray.config.cohort import CohortOptions
 from pulmo_ray.config.options import IdOptions

@@ -10,7 +10,8 @@ from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.names import base_name
 from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS
-from pulmo_ray.base.tables import Table, fold_spelling, is_missing, key_of, read_table
+from pulmo_ray.base.spelling import fold_spelling, is_missing, key_of
+from pulmo_ray.base.tables import Table, read_table
 from pulmo_ray.cohort.samples import IdIndex
 from pulmo_ray.cohort.splits import with_validation
 from pulmo_ray.config.cohort import SplitOptions

@@ -10,7 +10,7 @@ import pandas as pd
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.names import slide_id_of
 from pulmo_ray.base.patients import barcodes
-from pulmo_ray.base.tables import fold_spelling
+from pulmo_ray.base.spelling import fold_spelling
 from pulmo_ray.config.cohort import LabelOptions
 
 _OUTCOME = ["label", "time", "event"]

@@ -4,10 +4,9 @@ import numpy as np
 import pandas as pd
 
 from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.config.cohort import SplitOptions
+from pulmo_ray.config.cohort import HOLDOUT_VALIDATION, VALIDATION_SHARE, SplitOptions
 
 ROLES = ("train", "val", "test")
-_VALIDATION_SHARE = 0.2
 
 
 def _strata(samples: pd.DataFrame) -> pd.Series:
@@ -32,7 +31,7 @@ def _carve(samples: pd.DataFrame, share: float, rng: np.random.Generator) -> pd.
 
 
 def with_validation(
-    samples: pd.DataFrame, roles: pd.Series, fold: int, seed: int, share: float = _VALIDATION_SHARE
+    samples: pd.DataFrame, roles: pd.Series, fold: int, seed: int, share: float = VALIDATION_SHARE
 ) -> pd.DataFrame:
     """One fold's rows from `roles` by sample. Without validation rows, they are carved from training."""
     roles = roles.sort_index()
@@ -43,9 +42,9 @@ def with_validation(
 
 
 def make_splits(samples: pd.DataFrame, options: SplitOptions, sites: pd.Series | None = None) -> pd.DataFrame:
-    rng, share = np.random.default_rng([options.seed, 0]), _VALIDATION_SHARE
+    rng, share = np.random.default_rng([options.seed, 0]), VALIDATION_SHARE
     if options.holdout:
-        tests, share = [_carve(samples, options.holdout, rng)], 0.1 / (1 - options.holdout)
+        tests, share = [_carve(samples, options.holdout, rng)], HOLDOUT_VALIDATION / (1 - options.holdout)
     elif sites is not None:
         tests = _by_site(samples, sites, options)
     else:

@@ -6,7 +6,8 @@ import pandas as pd
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, find_column
 from pulmo_ray.base.predictions import Predictions
-from pulmo_ray.base.tables import Table, fold_spelling
+from pulmo_ray.base.spelling import fold_spelling
+from pulmo_ray.base.tables import Table
 from pulmo_ray.cohort.labels import read_clinical
 from pulmo_ray.cohort.samples import IdIndex
 from pulmo_ray.config.stats import EvaluateConfig

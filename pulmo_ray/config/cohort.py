@@ -6,6 +6,9 @@ from pydantic import Field, model_validator
 
 from pulmo_ray.config.options import IdOptions, Location, OneOrMore, SeedOptions, Text, flag
 
+# Of a fold's training patients; and beside a hold-out, of all patients.
+VALIDATION_SHARE, HOLDOUT_VALIDATION = 0.2, 0.1
+
 
 class LabelOptions(IdOptions):
     target: str | None = Field(None, description="The column of classes to predict.")

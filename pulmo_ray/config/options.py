@@ -28,6 +28,15 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def overwritten(values: dict[str, Any], results: list[str]) -> tuple[str, str] | None:
+    """The first option, with its value, that names a file among `results`."""
+    written = set(map(storage.identity, results))
+    paths = ((name, path) for name, value in values.items() for path in (value if isinstance(value, list) else [value]))
+    return next(
+        ((name, path) for name, path in paths if isinstance(path, str) and storage.identity(path) in written), None
+    )
+
+
 class Options(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False, coerce_numbers_to_str=True
@@ -69,10 +78,8 @@ class Options(BaseModel):
                 f"{values['out']} is in the job's working folder, which is deleted when the job ends. Write to a "
                 "bucket, or to an absolute path."
             )
-        written = {storage.identity(storage.join(values["out"], f"{name}.csv")) for name in self.tables}
-        for value in (value for given in values.values() for value in (given if isinstance(given, list) else [given])):
-            if isinstance(value, str) and storage.identity(value) in written:
-                raise InputError(f"{value} is an input, and a result would overwrite it. Use another --out.")
+        if found := overwritten(values, [storage.join(values["out"], f"{table}.csv") for table in self.tables]):
+            raise InputError(f"{found[1]} is an input, and a result would overwrite it. Use another --out.")
         return self
 
 

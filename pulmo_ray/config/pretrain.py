@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 from pulmo_ray.config.options import IdOptions, Location, SeedOptions, Text
 from pulmo_ray.config.slides import SlideOptions, TilingOptions, WeightsOptions
 
+LORA_RANK, LORA_ALPHA = 8, 16
+
 
 class DinoOptions(SeedOptions):
     steps: int = Field(ge=0, le=100_000_000, description="Number of updates. The paper made 687,500.")

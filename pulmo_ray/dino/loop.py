@@ -1,17 +1,13 @@
 """A whole run: batches -> steps -> measures, checkpoints, and a stop if training has gone wrong."""
 
-import json
 import math
 import time
 from collections.abc import Callable
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load, save
-
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.records import require_format
+from pulmo_ray.base.pace import Pace
+from pulmo_ray.base.states import pack_state, unpack_state
 from pulmo_ray.dino.corpus import Corpus, batches
 from pulmo_ray.dino.order import Order
 from pulmo_ray.dino.schedule import rates_at
@@ -19,8 +15,7 @@ from pulmo_ray.dino.trainer import Trainer
 
 FORMAT = 1
 Row = dict[str, float]
-# Saving takes at most a fiftieth of the time.
-SAVE_AFTER_S, _SAVE_RATIO = 20.0, 50
+_SAVE_EVERY_S = 20
 _MOST_ROWS, _LONGEST_GAP, _COLLAPSED_ROWS = 1000, 100, 8
 
 
@@ -42,20 +37,15 @@ def trouble(history: list[Row]) -> str | None:
 def _restore(trainer: Trainer, url: str) -> list[Row]:
     if not (data := storage.read_if_there(url)):
         return []
-    try:
-        tensors = load(data)
-        facts = json.loads(tensors.pop("facts").numpy().tobytes())
-        require_format(facts["format"], FORMAT, url)
-        trainer.restore(tensors)
-    except (SafetensorError, ValueError, KeyError) as error:
-        raise InputError(f"{url} is damaged. Copy it again, or delete it to start from the first step.") from error
-    return facts["history"]
+    if (state := unpack_state(data, FORMAT, url)) is None:
+        raise InputError(f"{url} is damaged. Copy it again, or delete it to start from the first step.")
+    trainer.restore(state[0])
+    return state[1]["history"]
 
 
 def _save(trainer: Trainer, history: list[Row], url: str) -> None:
     """The step is the whole position in the data."""
-    facts = json.dumps({"format": FORMAT, "step": history[-1]["step"], "history": history}).encode()
-    storage.write(url, save(trainer.state() | {"facts": torch.frombuffer(bytearray(facts), dtype=torch.uint8)}))
+    storage.write(url, pack_state(trainer.state(), FORMAT, step=history[-1]["step"], history=history))
 
 
 def train(trainer: Trainer, corpus: Corpus, checkpoint: str, report: Callable[[list[Row]], None]) -> None:
@@ -67,7 +57,7 @@ def train(trainer: Trainer, corpus: Corpus, checkpoint: str, report: Callable[[l
         report(history)
     every = min(options.steps // _MOST_ROWS + 1, _LONGEST_GAP)
     stream = batches(corpus, Order(len(corpus), options.batch, options.seed), trainer.positions, steps)
-    since, waited, made, due = time.perf_counter(), 0.0, 0, time.monotonic() + SAVE_AFTER_S
+    since, waited, made, pace = time.perf_counter(), 0.0, 0, Pace(_SAVE_EVERY_S)
     for step in steps:
         asked = time.perf_counter()
         tiles = next(stream)
@@ -87,7 +77,7 @@ def train(trainer: Trainer, corpus: Corpus, checkpoint: str, report: Callable[[l
                 f"Pretraining stopped at step {step + 1:,}: {why}. Check that the tiles differ from each other, or "
                 "lower --learning-rate."
             )
-        if is_first and (is_last or time.monotonic() > due):
-            started = time.monotonic()
+        if is_first and is_last:
             _save(trainer, history, checkpoint)
-            due = time.monotonic() + max(SAVE_AFTER_S, _SAVE_RATIO * (time.monotonic() - started))
+        elif is_first:
+            pace.when_due(lambda: _save(trainer, history, checkpoint))

@@ -9,8 +9,8 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from pulmo_ray.base.errors import InputError
+from pulmo_ray.config.pretrain import LORA_ALPHA, LORA_RANK
 from pulmo_ray.dino.head import Head
-from pulmo_ray.encoders.adapters import LORA_ALPHA, LORA_RANK
 from pulmo_ray.encoders.catalogue import EncoderSpec
 from pulmo_ray.encoders.network import Network, build_backbone
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 from torch.func import functional_call
 
-from pulmo_ray.base.devices import fast_precisions
+from pulmo_ray.base.devices import place_in_group, summed, trains_in_bf16
 from pulmo_ray.config.pretrain import DinoOptions
 from pulmo_ray.dino.head import dino_loss, targets
 from pulmo_ray.dino.schedule import rates_at
@@ -34,10 +34,9 @@ class Measures(NamedTuple):
 class Trainer:
     def __init__(self, network: Network, options: DinoOptions, device: str = "cpu", compile: bool = False) -> None:
         self.options, self.device, self.micro_batch = options, device, _MICRO_BATCH[device]
-        shared = distributed.is_available() and distributed.is_initialized()
-        self.rank, self.workers = (distributed.get_rank(), distributed.get_world_size()) if shared else (0, 1)
+        self.rank, self.workers = place_in_group()
         self.positions: list[int] = np.array_split(np.arange(options.batch), self.workers)[self.rank].tolist()
-        self.is_bf16 = options.precision == "auto" and "bf16" in fast_precisions(device)
+        self.is_bf16 = trains_in_bf16(options.precision, device)
         torch.manual_seed(options.seed)
         self.student = Student(network, options.prototypes)
         if self.is_bf16:
@@ -67,8 +66,8 @@ class Trainer:
                 if self.micro_batch == 1:
                     raise
             self.micro_batch //= 2
-        self.sum(self._gradients)
-        means = self.sum(sums) / (VIEWS * self.options.batch)
+        summed(self._gradients)
+        means = summed(sums) / (VIEWS * self.options.batch)
         gradients = [value.grad for value in self.trained.values() if value.grad is not None]
         norms = torch.stack(torch._foreach_norm(gradients))
         torch._foreach_mul_(gradients, list((_CLIP / (norms + 1e-6)).clamp(max=1)))
@@ -102,16 +101,11 @@ class Trainer:
             features.append(seen[: len(seen) // VIEWS])
         return sums, torch.cat(features)
 
-    def sum(self, values: Tensor) -> Tensor:
-        if self.workers > 1:
-            distributed.all_reduce(values)
-        return values
-
     def measure(self, pending: "Pending") -> Measures:
         """Every worker must ask at the same steps. This waits for the device, so it is not done at each."""
         features = pending.features.new_zeros(self.options.batch, pending.features.shape[1])
         features[self.positions] = pending.features
-        centred = (self.sum(features) - features.mean(dim=0)).double()
+        centred = (summed(features) - features.mean(dim=0)).double()
         loss, entropy = pending.means[:, -1].tolist()
         information = torch.special.entr(pending.means[1, :-1].double()).sum().item() - entropy
         if not centred.isfinite().all():

@@ -11,7 +11,6 @@ from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.records import Record, Seen
 
 FORMAT = 1
-LORA_RANK, LORA_ALPHA = 8, 16
 RECORD, WEIGHTS, CONFIG = "pretraining.json", "adapter_model.safetensors", "adapter_config.json"
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from pulmo_ray.base.checkpoints import load_strictly, read_checkpoint
 from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.encoders.adapters import LORA_ALPHA
+from pulmo_ray.config.pretrain import LORA_ALPHA
 from pulmo_ray.encoders.catalogue import EncoderSpec
 from pulmo_ray.encoders.resolve import Encoder
 

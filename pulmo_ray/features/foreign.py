@@ -1,9 +1,8 @@
-"""The feature files of TRIDENT, CLAM, PrePATH and STAMP."""
+"""Read the feature files of TRIDENT, CLAM, PrePATH and STAMP."""
 
 import hashlib
 import io
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +13,10 @@ from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, SlideError, some
 from pulmo_ray.base.names import base_name, slide_id_of
 from pulmo_ray.base.records import Recipe, ShardInfo
+from pulmo_ray.base.spelling import key_of
 from pulmo_ray.base.storage import File
-from pulmo_ray.base.tables import key_of
 from pulmo_ray.features.shard import Shard
 
-_WRITER = "pulmo_ray"
 _NOT_FEATURES = ("slide_features", "masks", "stitches")
 
 
@@ -168,37 +166,3 @@ def _tensor(slide: ForeignSlide) -> np.ndarray:
         return unpickle(io.BytesIO(data)).detach().float().numpy()
     except Exception as error:  # A damaged pickle raises anything.
         raise SlideError(f"{base_name(slide.tensor.url)} is damaged, or not a bare tensor") from error
-
-
-def is_our_h5(data: bytes) -> bool:
-    with suppress(OSError), h5py.File(io.BytesIO(data)) as h5:
-        return h5.attrs.get("written_by") == _WRITER
-    return False
-
-
-def as_h5(shard: Shard) -> bytes:
-    """The layout that TRIDENT's and CLAM's users expect, with both tools' attributes on the datasets."""
-    info, buffer = shard.info, io.BytesIO()
-    with h5py.File(buffer, "w") as h5:
-        h5.attrs["written_by"] = _WRITER
-        features = h5.create_dataset("features", data=shard.embeddings.astype(np.float32))
-        features.attrs.update(name=info.slide_id, encoder=info.recipe.encoder)
-        if shard.corners is not None:
-            power = round(10 / info.mpp) if info.mpp else None
-            attributes = {
-                "name": info.slide_id,
-                # CLAM reads these three as a size at a level, and TRIDENT as a size at the target magnification.
-                "patch_size": info.tile_px,
-                "patch_level": 0,
-                "downsample": (1.0, 1.0),
-                "patch_size_level0": info.tile_px,
-                "level0_magnification": power,
-                "target_magnification": power,
-                "level0_width": info.width,
-                "level0_height": info.height,
-                "mpp": info.mpp,
-                "overlap": 0 if info.recipe.imported_from is None else None,
-            }
-            coords = h5.create_dataset("coords", data=shard.corners)
-            coords.attrs.update({key: value for key, value in attributes.items() if value is not None})
-    return buffer.getvalue()

@@ -3,23 +3,16 @@
 The shards are the truth. A ledger that is behind them, or lost, is made good from their footers.
 """
 
-import json
-from collections import Counter
-from collections.abc import Collection, Iterable
 from typing import Literal
 
-import pandas as pd
-
 from pulmo_ray.base import storage
+from pulmo_ray.base.documents import read_document, write_document
 from pulmo_ray.base.errors import InputError, SlideError
-from pulmo_ray.base.names import base_name
-from pulmo_ray.base.records import Origin, Recipe, Record, ShardInfo, require_format
-from pulmo_ray.base.tables import write_csv
+from pulmo_ray.base.records import Origin, Recipe, Record, ShardInfo
 from pulmo_ray.features.shard import Shard, write_shard
 from pulmo_ray.features.store import Store, read_infos
 
 FORMAT = 1
-_COLUMNS = ["slide_id", "encoder", "status", "tiles", "dropped_tiles", "mpp", "reader", "reason", "precision", "path"]
 Status = Literal["done", "empty", "failed"]
 
 
@@ -57,13 +50,15 @@ class Entry(Record):
     reader: str | None = None
 
 
+def _url(store: Store, encoder: str) -> str:
+    return storage.join(store.url, "ledger", f"{encoder}.json")
+
+
 def read_ledger(store: Store, encoder: str) -> tuple[Recipe | None, dict[str, Entry]]:
-    url = storage.join(store.url, "ledger", f"{encoder}.json")
+    document = read_document(_url(store, encoder), FORMAT) or {}
     try:
-        document = json.loads(storage.read(url))
-        require_format(document["format"], FORMAT, url)
         return Recipe(**document["recipe"]), {name: Entry(**entry) for name, entry in document["slides"].items()}
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError):
         return None, {}
 
 
@@ -132,36 +127,5 @@ class Ledger:
         merged = ours | (news if recorded == self.recipe else {}) | changed
         if merged != theirs or recorded != self.recipe:
             slides = {name: merged[name].model_dump() for name in sorted(merged)}
-            document = {"format": FORMAT, "recipe": self.recipe.model_dump(), "slides": slides}
-            storage.write(storage.join(self.store.url, "ledger", f"{self.encoder}.json"), json.dumps(document).encode())
+            write_document(_url(self.store, self.encoder), FORMAT, recipe=self.recipe.model_dump(), slides=slides)
         self._seen = ours
-
-
-def slide_table(entries: Iterable[tuple[str, str, Entry]]) -> pd.DataFrame:
-    """The rows of slides.csv, from slide id, encoder and entry."""
-    rows = []
-    for slide_id, encoder, entry in entries:
-        shard = entry.shard if entry.status == "done" else None
-        facts = (0, 0, entry.mpp, entry.reader, entry.reason, None)
-        if shard:
-            reason = f"{shard.dropped_tiles} damaged tiles were dropped" if shard.dropped_tiles else entry.reason
-            facts = (shard.tiles, shard.dropped_tiles, shard.origin.mpp, shard.reader, reason, shard.precision)  # type: ignore[assignment]
-        rows.append((slide_id, encoder, entry.status, *facts, entry.attempt.path))
-    return pd.DataFrame(rows, columns=_COLUMNS).sort_values(["slide_id", "encoder"], ignore_index=True)
-
-
-def save_all(ledgers: Collection[Ledger]) -> None:
-    """Save the ledgers, and write each store's slides.csv from those of all its encoders."""
-    for ledger in ledgers:
-        ledger.save()
-    for store in {ledger.store for ledger in ledgers}:
-        files = storage.list_files(storage.join(store.url, "ledger"))
-        encoders = [base_name(file.url).removesuffix(".json") for file in files]
-        entries = [(name, e, entry) for e in encoders for name, entry in read_ledger(store, e)[1].items()]
-        write_csv(storage.join(store.url, "slides.csv"), slide_table(entries))
-
-
-def tally(table: pd.DataFrame) -> str:
-    counts = Counter(table["status"])
-    states = ", ".join(f"{count:,} {status}" for status, count in sorted(counts.items()))
-    return f"{table['tiles'].sum():,} tiles; slides: {states}"

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pulmo_ray.base import storage
+from pulmo_ray.base.documents import require_format
 from pulmo_ray.base.errors import SlideError
-from pulmo_ray.base.records import ShardInfo, require_format
+from pulmo_ray.base.records import ShardInfo
 
 FORMAT = 1
 _ROW_GROUP_BYTES = 32 * 2**20

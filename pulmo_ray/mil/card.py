@@ -5,9 +5,10 @@ import json
 from typing import Any, Literal
 
 from pulmo_ray.base import storage
+from pulmo_ray.base.documents import require_format
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.records import Recipe, Record, require_format
-from pulmo_ray.base.tables import fold_spelling
+from pulmo_ray.base.records import Recipe, Record
+from pulmo_ray.base.spelling import fold_spelling
 from pulmo_ray.mil.registry import AGGREGATORS
 
 FORMAT = 1

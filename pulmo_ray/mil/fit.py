@@ -1,17 +1,17 @@
 """The one fit loop, for a lone process and for each worker of a torch.distributed group."""
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
-from pulmo_ray.base.devices import fast_precisions
+from pulmo_ray.base.devices import place_in_group, summed, trains_in_bf16
 from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.pace import Pace
 from pulmo_ray.base.predictions import Predictions, Survival
 from pulmo_ray.base.records import Bag
 from pulmo_ray.config.train import FitOptions
@@ -22,8 +22,7 @@ from pulmo_ray.mil.progress import Epoch, Progress
 from pulmo_ray.stats.metrics import headline
 
 _WEIGHT_DECAY, _LEAST_GAIN = 1e-5, 0.02
-# Saving takes at most a fiftieth of the time.
-_SAVE_AFTER_S, _SAVE_RATIO = 5.0, 50
+_SAVE_EVERY_S = 5
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,8 @@ class Fit:
         self, task: FoldTask, bag: Callable[[int], Bag], device: str = "cpu", released: Path | None = None
     ) -> None:
         self.task, self.options, self.bag, self.device = task, task.options, bag, device
-        shared = distributed.is_available() and distributed.is_initialized()
-        self.rank, self.workers = (distributed.get_rank(), distributed.get_world_size()) if shared else (0, 1)
-        self.is_bf16 = self.options.precision == "auto" and "bf16" in fast_precisions(device)
+        self.rank, self.workers = place_in_group()
+        self.is_bf16 = trains_in_bf16(self.options.precision, device)
         self.paused: Progress | None = None
         self._seed()
         self.model = Model(task.design)
@@ -88,7 +86,7 @@ class Fit:
         A fit that has not ended after `until` epochs stops there, and leaves the state to go on from in `paused`.
         """
         history: list[Epoch] = list(progress.history) if progress else []
-        due = time.monotonic() + _SAVE_AFTER_S
+        pace = Pace(_SAVE_EVERY_S)
         for stage in range(history[-1].stage if history else 0, self.model.net.stages):
             self._seed(stage)
             self.model.net.begin_stage(stage)
@@ -106,9 +104,8 @@ class Fit:
                     self.paused = Progress(history, _copy(state.tensors))
                     self.model.load_state_dict(best)
                     return history
-                if save and self.rank == 0 and (started := time.monotonic()) > due:
-                    save(Progress.of(history, self.model, optimiser, best))
-                    due = time.monotonic() + max(_SAVE_AFTER_S, _SAVE_RATIO * (time.monotonic() - started))
+                if save and self.rank == 0:
+                    pace.when_due(lambda: save(Progress.of(history, self.model, optimiser, best)))  # noqa: B023
             self.model.load_state_dict(best)
         self.model.net.finish()
         return history
@@ -141,19 +138,14 @@ class Fit:
             optimiser.step()
             optimiser.zero_grad()
             self.model.net.after_update()
-        return self._sum(total).item() / len(order)
-
-    def _sum(self, values: Tensor) -> Tensor:
-        if self.workers > 1:
-            distributed.all_reduce(values)
-        return values
+        return summed(total).item() / len(order)
 
     def _share_gradients(self) -> None:
         """A parameter that no worker used keeps no gradient, and so, as in a lone process, is not updated."""
         if self.workers > 1:
             used = torch.tensor([p.grad is not None for p in self.parameters], dtype=torch.float32, device=self.device)
             parts = [*(torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters), used]
-            *sums, used = self._sum(torch.cat([part.flatten() for part in parts])).split([p.numel() for p in parts])
+            *sums, used = summed(torch.cat([part.flatten() for part in parts])).split([p.numel() for p in parts])
             for parameter, gradient, count in zip(self.parameters, sums, used.tolist(), strict=True):
                 parameter.grad = gradient.view_as(parameter) if count else None
 
@@ -162,7 +154,7 @@ class Fit:
         logits = torch.zeros(len(samples), self.task.design.outputs, device=self.device)
         if len(mine := samples[self.rank :: self.workers]):
             logits[self.rank :: self.workers] = self.model.logits(map(self.bag, mine))
-        return self._sum(logits)
+        return summed(logits)
 
     def _validate(self) -> tuple[float, float]:
         logits = self.logits(self.task.val)

@@ -1,13 +1,12 @@
 """How far a fold's fit has come, as one safetensors file from which it can go on."""
 
-import json
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load, save
 from torch import Tensor, nn
+
+from pulmo_ray.base.states import pack_state, unpack_state
 
 FORMAT = 1
 
@@ -60,16 +59,10 @@ class Progress:
         return self.part("best")
 
     def to_bytes(self, key: str) -> bytes:
-        facts = json.dumps({"format": FORMAT, "key": key, "history": self.history}).encode()
-        return save(self.tensors | {"facts": torch.frombuffer(bytearray(facts), dtype=torch.uint8)})
+        return pack_state(self.tensors, FORMAT, key=key, history=self.history)
 
     @classmethod
-    def from_bytes(cls, data: bytes, key: str) -> "Progress | None":
+    def from_bytes(cls, data: bytes, key: str, where: str) -> "Progress | None":
         """None for a file that is damaged, or whose `key` says that it is of other data or settings."""
-        try:
-            tensors = load(data)
-            facts = json.loads(tensors.pop("facts").numpy().tobytes())
-        except (SafetensorError, ValueError, KeyError):
-            return None
-        is_ours = (facts["format"], facts["key"]) == (FORMAT, key)
-        return cls([Epoch(*epoch) for epoch in facts["history"]], tensors) if is_ours else None
+        tensors, facts = unpack_state(data, FORMAT, where) or ({}, {})
+        return cls([Epoch(*epoch) for epoch in facts["history"]], tensors) if facts.get("key") == key else None

@@ -3,15 +3,16 @@
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.names import short_names
-from pulmo_ray.base.outcome import Outcome
-from pulmo_ray.base.predictions import OVERALL, Classified, Predictions, read_predictions
+from pulmo_ray.base.outcome import Outcome, summary
+from pulmo_ray.base.prediction_table import read_predictions
+from pulmo_ray.base.predictions import Classified, Predictions
 from pulmo_ray.base.tables import write_csv
 from pulmo_ray.config.stats import CompareConfig
-from pulmo_ray.pipelines.runtime.tasks import mapper
+from pulmo_ray.pipelines.runtime.tasks import cells_of, mapper
 from pulmo_ray.report.evaluation import comparison_sections
 from pulmo_ray.report.page import p_text, write_page
 from pulmo_ray.stats.alignment import aligned
-from pulmo_ray.stats.comparison import compare
+from pulmo_ray.stats.comparison import compare, overall_rows
 from pulmo_ray.stats.resampling import Resampler
 from pulmo_ray.stats.scores import interval_text
 
@@ -42,17 +43,16 @@ def run(config: CompareConfig) -> Outcome:
     pairs = len(models) - 1 if config.against_first else len(models) * (len(models) - 1) / 2
     # Holm's adjustment multiplies the smallest p by the number of pairs.
     permutations = config.permutations if "permutations" in config.model_fields_set else max(10_000, int(50 * pairs))
-    width = len(first.classes) if isinstance(first, Classified) else len(first).bit_length()
     swaps = 0 if config.independent else pairs * permutations * sum(0.1 if m == "auc" else 1 for m in metrics)
     with mapper(
-        max(map(len, models.values())) * width * (len(models) * config.resamples + swaps), config.address
+        max(map(cells_of, models.values())) * (len(models) * config.resamples + swaps), config.address
     ) as share:
         resampler = Resampler(config.resamples, permutations, config.seed, config.intervals == "percentile", share)
         choices = {"paired": not config.independent, "against_first": config.against_first, "wilcoxon": config.wilcoxon}
         table = compare(models, metrics, resampler, **choices)
 
     write_csv(listing := storage.join(config.out, "comparisons.csv"), table)
-    main = table[(table["class"] == OVERALL) & (table["test"] == "bootstrap")].head(_PRINTED_PAIRS)
+    main = overall_rows(table).head(_PRINTED_PAIRS)
     lead = [
         f"{row.a} − {row.b}: {row.metric} {interval_text(row.difference, row.low, row.high)}, "
         f"adjusted p {p_text(row.p_adjusted) or 'undefined'}{'. ' * bool(row.note)}{row.note}"
@@ -64,4 +64,4 @@ def run(config: CompareConfig) -> Outcome:
         "Adjusted p is Holm's, over the pairs within one class and test."
     )
     page = write_page(config.out, "Comparison", lead, notes, list(comparison_sections(table, method)))
-    return Outcome("\n".join([*lead, *notes, f"Comparisons: {listing}", f"Report:      {page}"]), table)
+    return Outcome(summary(lead + notes, comparisons=listing, report=page), table)

@@ -10,10 +10,10 @@ from pulmo_ray.base import storage
 from pulmo_ray.base.checkpoints import load_strictly, read_checkpoint
 from pulmo_ray.base.errors import InputError, suggest
 from pulmo_ray.base.names import base_name
-from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.outcome import Outcome, summary
 from pulmo_ray.base.predictions import positive_class
 from pulmo_ray.base.records import Recipe
-from pulmo_ray.base.tables import fold_spelling
+from pulmo_ray.base.spelling import fold_spelling
 from pulmo_ray.config.predict import ConvertConfig
 from pulmo_ray.encoders.catalogue import CATALOGUE
 from pulmo_ray.encoders.resolve import store_name
@@ -48,10 +48,10 @@ def run(config: ConvertConfig) -> Outcome:
     recipe = Recipe(encoder=spec.name, transform=spec.transform, pooling=spec.pooling, tiling="paper")
     facts = {"classes": classes, "positive": positive_class(classes, config.positive), "recipe": recipe}
     write_folder(config.out, [save(model.state_dict())], **design.model_dump(), **facts)
-    lines = [f"ABMIL on {spec.name}, for {', '.join(classes) or 'survival'}.", f"Model: {config.out}"]
+    lines = [f"ABMIL on {spec.name}, for {', '.join(classes) or 'survival'}."]
     if outputs == BINS and not config.survival and not config.classes:
-        lines.insert(1, "A survival head has four outputs too. If this is one, give --survival.")
-    return Outcome("\n".join(lines), pd.DataFrame({"class": classes}))
+        lines.append("A survival head has four outputs too. If this is one, give --survival.")
+    return Outcome(summary(lines, model=config.out), pd.DataFrame({"class": classes}))
 
 
 def _classes(config: ConvertConfig, outputs: int) -> tuple[str, ...]:

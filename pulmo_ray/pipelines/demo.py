@@ -1,10 +1,9 @@
 """`pulmo demo`: two generated cohorts and a study file -> `pulmo run`."""
 
-import sys
 from dataclasses import replace
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.outcome import Outcome, say
 from pulmo_ray.config.study import DemoConfig, RunConfig
 from pulmo_ray.encoders.resolve import resolve_encoders
 from pulmo_ray.pipelines import run as study
@@ -27,7 +26,7 @@ def run(config: DemoConfig) -> Outcome:
     resolve_encoders(["resnet50"])
     for seed, (name, patients) in enumerate(_PATIENTS.items()):
         if not storage.stat(storage.join(config.out, name, "labels.csv")):
-            print(f"Generating {patients} slides, with a glandular or a solid pattern.", file=sys.stderr)
+            say(f"Generating {patients} slides, with a glandular or a solid pattern.")
             generate_cohort(storage.join(config.out, name), patients, _TILES, seed=seed)
     if not storage.stat(url := storage.join(config.out, "study.yaml")):
         storage.write(url, STUDY.encode())

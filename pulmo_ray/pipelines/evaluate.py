@@ -7,13 +7,14 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.outcome import Outcome
-from pulmo_ray.base.predictions import Classified, Predictions, Survival, class_index, positive_class, read_predictions
+from pulmo_ray.base.outcome import Outcome, summary
+from pulmo_ray.base.prediction_table import read_predictions
+from pulmo_ray.base.predictions import Classified, Predictions, Survival, class_index, positive_class
 from pulmo_ray.base.tables import write_csv
 from pulmo_ray.cohort.subgroups import subgroups
 from pulmo_ray.config.options import flag
 from pulmo_ray.config.stats import EvaluateConfig
-from pulmo_ray.pipelines.runtime.tasks import mapper
+from pulmo_ray.pipelines.runtime.tasks import cells_of, mapper
 from pulmo_ray.report.evaluation import evaluation_sections, method
 from pulmo_ray.report.page import Section, write_page
 from pulmo_ray.stats import curves, operating
@@ -40,8 +41,8 @@ class Evaluation:
 def run(config: EvaluateConfig) -> Outcome:
     found = evaluation(config, config.patient_col)
     page = write_page(config.out, "Evaluation", [found.lead], found.notes, found.sections)
-    lines = [found.lead, *found.notes, f"Metrics: {storage.join(config.out, 'metrics.csv')}", f"Report:  {page}"]
-    return Outcome("\n".join(lines), found.tables["metrics"])
+    files = {"metrics": storage.join(config.out, "metrics.csv"), "report": page}
+    return Outcome(summary([found.lead, *found.notes], **files), found.tables["metrics"])
 
 
 def evaluation(config: EvaluateConfig, patient_col: str | None = None) -> Evaluation:
@@ -53,8 +54,7 @@ def evaluation(config: EvaluateConfig, patient_col: str | None = None) -> Evalua
     positive = _positive(found, config)
     reference = _reference(found, config, notes)
     given = _given_thresholds(found, config, positive)
-    width = len(found.classes) if isinstance(found, Classified) else len(found).bit_length() / 2
-    with mapper(sum(map(len, groups.values())) * width * config.resamples, config.address) as share:
+    with mapper(sum(map(cells_of, groups.values())) * config.resamples, config.address) as share:
         resampler = Resampler(
             config.resamples, seed=config.seed, percentile=config.intervals == "percentile", map=share
         )

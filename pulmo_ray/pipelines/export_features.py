@@ -9,7 +9,7 @@ from pulmo_ray.base.errors import SlideError
 from pulmo_ray.base.outcome import Outcome
 from pulmo_ray.config.features import ExportConfig
 from pulmo_ray.encoders.resolve import store_name
-from pulmo_ray.features.foreign import as_h5, is_our_h5
+from pulmo_ray.features.export import as_h5, is_our_h5
 from pulmo_ray.features.ledger import failed_slides
 from pulmo_ray.features.shard import read_shard
 from pulmo_ray.features.store import Store

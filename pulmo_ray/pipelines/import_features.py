@@ -1,22 +1,23 @@
 """`pulmo import`: other tools' feature files -> shards."""
 
-import hashlib
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
 from pulmo_ray.base import storage
+from pulmo_ray.base.documents import key_for
 from pulmo_ray.base.errors import InputError, SlideError, some
 from pulmo_ray.base.names import is_file_name, slide_id_of
-from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.outcome import Outcome, failures_of, summary
 from pulmo_ray.base.patients import SLIDE_COLUMNS
 from pulmo_ray.base.tables import read_table
 from pulmo_ray.config.features import ImportConfig
 from pulmo_ray.encoders.resolve import store_name
 from pulmo_ray.features.foreign import ForeignSlide, find_foreign, read_foreign
-from pulmo_ray.features.ledger import Attempt, Entry, Ledger, read_ledger, save_all, slide_table, tally
+from pulmo_ray.features.ledger import Attempt, Entry, Ledger, read_ledger
 from pulmo_ray.features.shard import Shard
+from pulmo_ray.features.slide_table import save_all, slide_table, tally
 from pulmo_ray.features.store import Store
 from pulmo_ray.pipelines.runtime.progress import progress_bar
 
@@ -54,9 +55,8 @@ def run(config: ImportConfig) -> Outcome:
     finally:
         save_all([ledger])
     table = slide_table((slide.slide_id, name, ledger.entries[slide.slide_id]) for slide in slides)
-    failed = table[table["status"] == "failed"]
-    summary = f"{name}: {tally(table)}\nFeatures: {store.url}\nSlides:   {storage.join(store.url, 'slides.csv')}"
-    return Outcome(summary, table, list(failed["slide_id"] + ": " + failed["reason"]))
+    files = {"features": store.url, "slides": storage.join(store.url, "slides.csv")}
+    return Outcome(summary([f"{name}: {tally(table)}"], **files), table, failures_of(table))
 
 
 def _scales(config: ImportConfig) -> dict[str, float]:
@@ -69,7 +69,7 @@ def _scales(config: ImportConfig) -> dict[str, float]:
 
 
 def _attempt(slide: ForeignSlide, mpp: float | None) -> Attempt:
-    stamp = hashlib.sha256(repr((slide.files, mpp)).encode()).hexdigest()[:24]
+    stamp = key_for(slide.files, mpp)[:24]
     return Attempt(path=slide.files[0].url, bytes=slide.files[0].size, stamp=stamp)
 
 

@@ -1,7 +1,7 @@
 """`pulmo readers analyse`: reads -> results -> page."""
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.outcome import Outcome, summary
 from pulmo_ray.base.tables import write_csv
 from pulmo_ray.config.stats import AnalyseConfig
 from pulmo_ray.report.page import write_page
@@ -26,4 +26,4 @@ def run(config: AnalyseConfig) -> Outcome:
         f"cases both random; {interval_text(odds['estimate'], odds['low'], odds['high'], 2)} by the paper's GEE.",
     ]
     page = write_page(config.out, "Reader study", lead, notes + skipped, list(reader_sections(results)))
-    return Outcome("\n".join([*lead, *notes, *skipped, f"Results: {listing}", f"Report:  {page}"]), results)
+    return Outcome(summary(lead + notes + skipped, results=listing, report=page), results)

@@ -4,7 +4,7 @@ import numpy as np
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.outcome import Outcome, summary
 from pulmo_ray.base.tables import as_csv, write_csv
 from pulmo_ray.config.stats import AssignConfig
 from pulmo_ray.report.page import Section, write_page
@@ -29,4 +29,4 @@ def run(config: AssignConfig) -> Outcome:
         Section("Allocation", "schedule.csv has each reader's order of cases in each period.", allocation),
     ]
     page = write_page(config.out, "Reader study schedule", [lead], [], sections)
-    return Outcome("\n".join([lead, f"Schedule: {listing}", f"Report:   {page}"]), reads)
+    return Outcome(summary([lead], schedule=listing, report=page), reads)

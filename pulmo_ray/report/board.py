@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pulmo_ray.base import storage
+from pulmo_ray.base.pace import Pace
 
 _COPY_EVERY_S = 10
 
@@ -19,7 +20,7 @@ class Board:
 
         self._url = storage.join(folder, *filter(None, [run]), "events.out.tfevents.0.pulmo")
         self._scratch = tempfile.TemporaryDirectory()
-        self._writer, self._due = EventsWriter(f"{self._scratch.name}/events"), 0.0
+        self._writer, self._pace = EventsWriter(f"{self._scratch.name}/events"), Pace(_COPY_EVERY_S)
 
     def __enter__(self) -> Self:
         return self
@@ -49,9 +50,7 @@ class Board:
 
     def share(self) -> None:
         """Let TensorBoard see what there is so far, now and then."""
-        if time.monotonic() > self._due:
-            self._copy()
-            self._due = time.monotonic() + _COPY_EVERY_S
+        self._pace.when_due(self._copy)
 
     def _copy(self) -> None:
         self._writer.flush()

@@ -8,6 +8,7 @@ import pandas as pd
 from pulmo_ray.base.predictions import OVERALL
 from pulmo_ray.report import figures
 from pulmo_ray.report.page import Picture, Section, p_text
+from pulmo_ray.stats.comparison import overall_rows
 from pulmo_ray.stats.resampling import Resampler, fold_allowance
 from pulmo_ray.stats.scores import ALL, interval_text
 
@@ -127,7 +128,7 @@ def _survival_sections(tables: dict[str, pd.DataFrame]) -> Iterator[Section]:
 
 def comparison_sections(table: pd.DataFrame, method: str) -> Iterator[Section]:
     for metric, rows in table.groupby("metric", sort=False):
-        overall = rows[(rows["class"] == OVERALL) & (rows["test"] == "bootstrap")]
+        overall = overall_rows(rows)
         names = [f"{a} − {b}" for a, b in zip(overall["a"], overall["b"], strict=True)]
         label = f"Difference in {metric_name(metric)} (95% CI)"
         drawn = figures.forest(names, overall[["difference", "low", "high"]].to_numpy(), label, 0)

@@ -4,7 +4,8 @@ from importlib.metadata import version
 
 from pulmo_ray.base.predictions import Classified, Predictions
 from pulmo_ray.base.records import Recipe
-from pulmo_ray.config.pretrain import PretrainConfig
+from pulmo_ray.config.cohort import HOLDOUT_VALIDATION, VALIDATION_SHARE
+from pulmo_ray.config.pretrain import LORA_ALPHA, LORA_RANK, PretrainConfig
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.report.evaluation import method
 from pulmo_ray.stats.resampling import Resampler
@@ -30,10 +31,13 @@ def _design(config: SweepConfig, folds: int) -> str:
     if config.splits:
         return f"a supplied split of {folds} {'folds' if folds > 1 else 'fold'}, checked to share no patient"
     if config.holdout:
-        return f"a stratified hold-out of {config.holdout:.0%} of patients, with 10% for validation"
+        return (
+            f"a stratified hold-out of {config.holdout:.0%} of patients, with {HOLDOUT_VALIDATION:.0%} for validation"
+        )
     unit = f"the column {config.patient_col}" if config.patient_col else "patient"
     kept = f"with each {config.holdout_by} in one fold" if config.holdout_by else f"stratified and grouped by {unit}"
-    return f"{folds}-fold cross-validation, {kept}, with a fifth of each fold's training patients for validation"
+    carved = f"{VALIDATION_SHARE:.0%} of each fold's training patients"
+    return f"{folds}-fold cross-validation, {kept}, with {carved} for validation"
 
 
 def training_text(
@@ -77,6 +81,6 @@ def training_text(
 def pretraining_text(config: PretrainConfig, tiles: int, slides: int, transductive: bool) -> str:
     seen = "Tested patients were not left out (transductive)." if transductive else "Tested patients were left out."
     return (
-        f"{config.encoder.rpartition('/')[2]} was adapted by DINO with LoRA (rank 8, alpha 16) for "
+        f"{config.encoder.rpartition('/')[2]} was adapted by DINO with LoRA (rank {LORA_RANK}, alpha {LORA_ALPHA}) for "
         f"{config.steps:,} steps of {config.batch:,} tiles, drawn from {tiles:,} tiles of {slides:,} slides. {seen}"
     )

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from pulmo_ray.base.predictions import OVERALL
 from pulmo_ray.report import figures
 from pulmo_ray.report.evaluation import metric_name, with_intervals
 from pulmo_ray.report.page import Picture, Section, p_text
+from pulmo_ray.stats.comparison import overall_rows
 
 # The columns of the HiLA-MIL paper's tables, where PPV is precision and sensitivity is recall.
 PAPER_METRICS = ("auc", "accuracy", "ppv", "sensitivity", "specificity", "f1")
@@ -70,7 +70,7 @@ def sweep_sections(
 def _spread_sections(spreads: pd.DataFrame, tests: pd.DataFrame) -> Iterator[Section]:
     if spreads["fold_sd"].isna().all():
         return
-    tests = tests[(tests["class"] == OVERALL) & (tests["test"] == "permutation")]
+    tests = overall_rows(tests, "permutation")
     rows = spreads.merge(tests.rename(columns={"b": "name"}), how="left", on=["name", "metric"])
     rows["text"] = [
         f"{row.fold_mean:.3f}\u00a0±\u00a0{row.fold_sd:.3f}{_marks(row.p_adjusted, row.difference)}".replace("nan", "–")

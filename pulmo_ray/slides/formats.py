@@ -1,9 +1,12 @@
-"""Choose the reader for a file."""
+"""Check a file's structure, and choose its reader."""
 
+import math
 import os
 import struct
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import openslide
 import tifffile
 
@@ -13,7 +16,7 @@ from pulmo_ray.slides.cucim_reader import CucimReader
 from pulmo_ray.slides.openslide_reader import PLUG_INS, OpenSlideReader, open_plug_in
 from pulmo_ray.slides.picture_reader import PictureReader
 from pulmo_ray.slides.slide import Slide, require_sane_size
-from pulmo_ray.slides.tiff_reader import TiffReader, require_whole
+from pulmo_ray.slides.tiff_reader import TiffReader
 
 
 def open_slide(path: str) -> Slide:
@@ -39,7 +42,7 @@ def _open(path: str, suffix: str) -> Slide:
     if suffix not in (".svs", ".tif", ".tiff", ".btf"):
         return OpenSlideReader(path)
     with tifffile.TiffFile(path) as tiff:
-        require_whole(tiff)
+        _require_whole(tiff)
         # OpenSlide sees neither the pyramid nor the scale of an OME-TIFF.
         is_plain = tiff.is_ome or not tiff.pages.first.is_tiled or tiff.pages.first.samplesperpixel < 3
     vendor = openslide.OpenSlide.detect_format(path)
@@ -64,3 +67,24 @@ def require_one_series(paths: Sequence[str]) -> None:
         raise SlideError(
             f"the folder holds {len(series)} DICOM slides. Give each a folder, or name a file of each in a manifest"
         )
+
+
+def _require_whole(tiff: tifffile.TiffFile) -> None:
+    """Refuse a file that is shorter, or an image that is larger, than its own index says."""
+    size = tiff.filehandle.size
+    truncated = SlideError(f"truncated: the file ends at byte {size:,}, before its data do. Copy it again")
+    if not tiff.pages:
+        raise truncated
+    first = tiff.pages.first
+    require_sane_size(first.imagewidth, first.imagelength)
+    pages: list[Any] = list(tiff.pages)
+    for page in [*pages, *(first.pages or ())]:
+        if not page.dataoffsets or np.add(page.dataoffsets, page.databytecounts).max() > size:
+            raise truncated
+    if len(first.dataoffsets) < math.prod(first.chunked):
+        raise SlideError(f"absurd size: the header claims {first.imagewidth:,} x {first.imagelength:,} px, "
+                         "more than the file holds")  # fmt: skip
+    tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
+    following = tiff.filehandle.read(tiff.tiff.offsetsize)
+    if len(following) < tiff.tiff.offsetsize or struct.unpack(tiff.tiff.offsetformat, following)[0] >= size:
+        raise truncated

@@ -1,17 +1,19 @@
 """Turn SLIDES (a file, a folder or a manifest) into a list of slides, by listing alone."""
 
-import hashlib
 import math
 import os
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pulmo_ray.base import storage
+from pulmo_ray.base.documents import key_for
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.names import PATH_COLUMNS, PICTURE_SUFFIXES, SLIDE_SUFFIXES, base_name, is_file_name, slide_id_of
+from pulmo_ray.base.spelling import is_missing
 from pulmo_ray.base.storage import File
-from pulmo_ray.base.tables import TABLE_SUFFIXES, is_missing, read_table
+from pulmo_ray.base.tables import TABLE_SUFFIXES, read_table
 from pulmo_ray.config.slides import SlideOptions
 
 MAX_SLIDES = 1_000_000
@@ -36,7 +38,7 @@ class Source:
     def stamp(self) -> str:
         """Changes if the slide's features might have to, and costs no read."""
         versions = [(file.url, file.size, file.version) for file in (*self.files, self.mask) if file]
-        return hashlib.sha256(repr((versions, self.mpp, self.fallback_mpp)).encode()).hexdigest()[:24]
+        return key_for(versions, self.mpp, self.fallback_mpp)[:24]
 
 
 class NoSlides(InputError):
@@ -155,11 +157,7 @@ def _named_after(name: str, scans: set[str]) -> bool:
 def _from_manifest(url: str) -> list[Source]:
     table = read_table(url, [*PATH_COLUMNS, "slide_id", "mpp", "mask"])
 
-    def locate(path: str) -> str:
-        if storage.is_remote(path) or path.startswith(("/", "~")):
-            return storage.absolute(path)
-        return storage.absolute(storage.join(storage.parent(url), path.replace("\\", "/").removeprefix("./")))
-
+    locate = partial(storage.beside, url)
     path_column = table.require(*PATH_COLUMNS)
     with ThreadPoolExecutor(32) as pool:
         sources = list(pool.map(source_at, map(locate, table.texts(path_column))))

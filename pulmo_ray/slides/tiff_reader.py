@@ -1,9 +1,8 @@
-"""OME-TIFF and the TIFFs that OpenSlide does not take, through tifffile; and a check of any TIFF's structure."""
+"""OME-TIFF and the TIFFs that OpenSlide does not take, through tifffile."""
 
 import itertools
 import logging
 import math
-import struct
 from typing import Any
 from xml.etree import ElementTree
 
@@ -13,7 +12,7 @@ import tifffile
 from PIL import Image
 
 from pulmo_ray.base.errors import SlideError
-from pulmo_ray.slides.slide import DamagedPixels, Level, Slide, flatten, require_sane_size
+from pulmo_ray.slides.slide import DamagedPixels, Level, Slide, flatten
 
 MAX_SEGMENT_PIXELS = 400_000_000
 _MICRONS = {"nm": 1e-3, "µm": 1, "um": 1, "mm": 1e3, "cm": 1e4, "m": 1e6}
@@ -21,27 +20,6 @@ _MICRONS_PER_RESOLUTION_UNIT = {2: 25_400, 3: 10_000, 4: 1_000, 5: 1}
 
 # It logs what is raised here as a slide's reason.
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)
-
-
-def require_whole(tiff: tifffile.TiffFile) -> None:
-    """Refuse a file that is shorter, or an image that is larger, than its own index says."""
-    size = tiff.filehandle.size
-    truncated = SlideError(f"truncated: the file ends at byte {size:,}, before its data do. Copy it again")
-    if not tiff.pages:
-        raise truncated
-    first = tiff.pages.first
-    require_sane_size(first.imagewidth, first.imagelength)
-    pages: list[Any] = list(tiff.pages)
-    for page in [*pages, *(first.pages or ())]:
-        if not page.dataoffsets or np.add(page.dataoffsets, page.databytecounts).max() > size:
-            raise truncated
-    if len(first.dataoffsets) < math.prod(first.chunked):
-        raise SlideError(f"absurd size: the header claims {first.imagewidth:,} x {first.imagelength:,} px, "
-                         "more than the file holds")  # fmt: skip
-    tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
-    following = tiff.filehandle.read(tiff.tiff.offsetsize)
-    if len(following) < tiff.tiff.offsetsize or struct.unpack(tiff.tiff.offsetformat, following)[0] >= size:
-        raise truncated
 
 
 class TiffReader(Slide):

@@ -6,7 +6,7 @@ import numpy as np
 
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.predictions import Classified, Predictions, Survival, class_index
-from pulmo_ray.base.tables import fold_spelling
+from pulmo_ray.base.spelling import fold_spelling
 
 
 def aligned(first: Predictions, other: Predictions, names: tuple[str, str], paired: bool = True) -> Predictions:

@@ -1,8 +1,6 @@
 """Differences between models on the same patients, or between cohorts."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
-from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -10,14 +8,15 @@ import pandas as pd
 from scipy import special
 
 from pulmo_ray.base.predictions import OVERALL, Classified, Predictions, Survival
-from pulmo_ray.stats.metrics import SMOOTH, WHY_UNDEFINED, Statistic, calls_of, ratio, statistic_of
+from pulmo_ray.stats.delong import delong_variance
+from pulmo_ray.stats.metrics import SMOOTH, WHY_UNDEFINED, calls_of, ratio, statistic_of
+from pulmo_ray.stats.permutation import permutation_test
 from pulmo_ray.stats.resampling import (
     Estimates,
     Resampler,
     estimate,
     fold_allowance,
     percentiles,
-    permutation_p,
     variance,
 )
 
@@ -57,6 +56,11 @@ def compare(
     table.loc[table["difference"].isna(), ["low", "high", "p"]] = np.nan
     table["p_adjusted"] = table.groupby(["metric", "class", "test"])["p"].transform(_holm)
     return table[[*COLUMNS, "note"]]
+
+
+def overall_rows(table: pd.DataFrame, test: str = "bootstrap") -> pd.DataFrame:
+    """Of a table of comparisons."""
+    return table[(table["class"] == OVERALL) & (table["test"] == test)]
 
 
 def _with_differences(rows: pd.DataFrame) -> pd.DataFrame:
@@ -133,7 +137,10 @@ def _tests(
     yield "bootstrap", bootstrap
     if paired:
         metrics = list(rows["metric"].unique())
-        yield "permutation", rows.assign(p=np.concatenate([_permute(a, b, m, resampler, allowance) for m in metrics]))
+        yield (
+            "permutation",
+            rows.assign(p=np.concatenate([permutation_test(a, b, m, resampler, allowance) for m in metrics])),
+        )
         is_auc = (rows["metric"] == "auc").to_numpy()
         if is_auc.any() and a.patients == len(a):
             assert isinstance(a, Classified) and isinstance(b, Classified)
@@ -146,71 +153,3 @@ def _tests(
         known = [row[np.isfinite(row)] for row in replicates]
         p = [signed_rank(row).pvalue if row.any() else 1.0 for row in known]
         yield "wilcoxon-replicates", rows.assign(p=p, note=_NOT_A_TEST)
-
-
-def _share_below(reference: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Ties count half."""
-    ordered = np.sort(reference)
-    doubled = np.searchsorted(ordered, scores, "left") + np.searchsorted(ordered, scores, "right")
-    return ratio(doubled, np.array(2 * len(ordered)))
-
-
-def _placements(truth: np.ndarray, score: np.ndarray) -> np.ndarray:
-    """Each row's share of the other kind's rows that it is rightly ordered against, over the count of its own kind.
-
-    `truth` and `score` are [N, C]. Either kind's rows sum to the AUC.
-    """
-    shares = np.full(score.shape, np.nan)
-    for column, (positive, values) in enumerate(zip(truth.T, score.T, strict=True)):
-        if positive.any() and not positive.all():
-            shares[positive, column] = _share_below(values[~positive], values[positive]) / positive.sum()
-            shares[~positive, column] = (1 - _share_below(values[positive], values[~positive])) / (~positive).sum()
-    return shares
-
-
-def _with_mean(columns: np.ndarray) -> np.ndarray:
-    return np.column_stack([columns, ratio(np.nansum(columns, axis=1), np.isfinite(columns).sum(axis=1))])
-
-
-def delong_variance(a: Classified, b: Classified) -> np.ndarray:
-    """Of the difference in each class's AUC, and in their mean (DeLong, DeLong and Clarke-Pearson 1988)."""
-    truth = a.truth
-    parts = _placements(truth, a.probability) - _placements(truth, b.probability)
-    for side in (truth, ~truth):
-        count = side.sum(axis=0)
-        centred = parts - ratio((parts * side).sum(axis=0), count)
-        parts = np.where(side, centred * np.sqrt(count / np.maximum(count - 1, 1)), parts)
-    return (_with_mean(parts) ** 2).sum(axis=0)
-
-
-def _ranked(found: Predictions) -> Predictions:
-    """Scores as ranks: two models' scores can be exchanged only on a common scale."""
-    if isinstance(found, Survival):
-        return replace(found, risk=pd.Series(found.risk).groupby(found.fold).rank().to_numpy())
-    assert isinstance(found, Classified)
-    return replace(found, probability=pd.DataFrame(found.probability).rank().to_numpy() / len(found))
-
-
-def _stacked(a: Predictions, b: Predictions) -> Predictions:
-    names = [field.name for field in fields(a) if isinstance(getattr(a, field.name), np.ndarray)]
-    return replace(a, **{name: np.concatenate([getattr(a, name), getattr(b, name)]) for name in names})
-
-
-def exchanged(statistic: Statistic, kept: np.ndarray) -> np.ndarray:
-    """The difference after swapping rows that are not `kept`, from a statistic of one side stacked on the other."""
-    return statistic(np.concatenate([kept, 1 - kept])) - statistic(np.concatenate([1 - kept, kept]))
-
-
-def _exchanged_auc(gains: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    return 2 * gains @ kept - gains.sum(axis=1, keepdims=True)
-
-
-def _permute(a: Predictions, b: Predictions, metric: str, resampler: Resampler, allowance: float) -> np.ndarray:
-    both = _stacked(_ranked(a), _ranked(b)) if metric in ("auc", "c_index") else _stacked(a, b)
-    if metric == "auc":  # This difference is linear in the swaps (Bandos, Rockette and Gur 2005).
-        assert isinstance(both, Classified)
-        ours, theirs = np.split(_placements(both.truth, both.probability), 2)
-        measure = partial(_exchanged_auc, 2 * _with_mean(ours - theirs).T)
-    else:
-        measure = partial(exchanged, statistic_of(both, [metric]))
-    return permutation_p(measure(np.ones((len(a), 1)))[:, 0], resampler.permute(measure, a.cluster), allowance)

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.patients import patient_ids
-from pulmo_ray.base.tables import is_missing, one_spelling, read_table, write_csv
+from pulmo_ray.base.spelling import is_missing, one_spelling
+from pulmo_ray.base.tables import read_table, write_csv
 
 CLEAN = "slide_id,score\n007,0.5\na.b.1,1.25\n"
 

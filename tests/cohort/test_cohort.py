@@ -248,3 +248,17 @@ def test_percentages_and_sample_barcodes(cohort):
     assert list(cohort(table, slides, where="tps<50%").samples["sample_id"]) == list(slides[:25])
     with pytest.raises(InputError, match="% sign"):
         cohort(table, slides, where="tps<50")
+
+
+def test_a_class_that_is_spelt_in_two_ways_is_one_class_or_is_refused(cohort):
+    stopped = LABELS.assign(label=LABELS["label"].mask(LABELS.index % 8 == 0, "LUAD."))
+    pd.testing.assert_frame_equal(cohort(stopped).samples, cohort().samples)
+    hyphens = LABELS.assign(label=[("small cell", "Non-small cell", "non small cell")[n // 2 % 3] for n in range(48)])
+    with pytest.raises(InputError, match="'Non-small cell' and 'non small cell', which may be one class"):
+        cohort(hyphens)
+    assert cohort(hyphens, classes=["small cell", "NSCLC=non-small cell,non small cell"]).classes == (
+        "NSCLC",
+        "small cell",
+    )
+    signs = LABELS.assign(label=[("ER-PR+", "ER+PR-", "ER-PR-")[n // 2 % 3] for n in range(48)])
+    assert len(cohort(signs).classes) == 3

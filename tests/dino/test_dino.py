@@ -96,7 +96,7 @@ def test_steps_equal_those_of_two_whole_models_and_leave_the_backbone_alone(tiny
 
 
 def test_mixed_precision_follows_float32(tiny, monkeypatch):
-    monkeypatch.setattr("pulmo_ray.dino.trainer.fast_precisions", lambda device: ["bf16"])
+    monkeypatch.setattr("pulmo_ray.base.devices.fast_precisions", lambda device: ["bf16"])
     exact, mixed = trainer_of(tiny), trainer_of(tiny, precision="auto")
     assert mixed.is_bf16 and all(value.dtype == torch.float32 for value in mixed.trained.values())
     for step in range(2):

@@ -6,7 +6,9 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
+from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.records import Bag
+from pulmo_ray.base.states import pack_state
 from pulmo_ray.config.train import FitOptions
 from pulmo_ray.mil import fit as fitting
 from pulmo_ray.mil.card import Architecture
@@ -63,16 +65,17 @@ def test_the_best_epoch_is_kept_and_patience_ends_the_fit():
 
 
 def test_a_fit_resumed_from_any_epoch_ends_the_same(monkeypatch):
-    monkeypatch.setattr(fitting, "_SAVE_AFTER_S", -1)
-    monkeypatch.setattr(fitting, "_SAVE_RATIO", -1)
+    monkeypatch.setattr(fitting.Pace, "when_due", lambda pace, save: save())
     options = {"epochs": 2, "train": TRAIN[:4], "settings": {"momentum": 0.9}}
     whole, saved = make("hila", **options), []
     history = whole.run(save=lambda progress: saved.append(progress.to_bytes("key")))
     assert [epoch.stage for epoch in history] == [0, 0, 1, 1] and len(saved) == 4
-    assert Progress.from_bytes(saved[0], "other") is None is Progress.from_bytes(saved[0][:-9], "key")
+    with pytest.raises(InputError, match="a has format 2"):
+        Progress.from_bytes(pack_state({}, 2), "key", "a")
+    assert Progress.from_bytes(saved[0], "other", "a") is None is Progress.from_bytes(saved[0][:-9], "key", "a")
     for data in saved:
         resumed = make("hila", **options)
-        assert resumed.run(Progress.from_bytes(data, "key")) == history
+        assert resumed.run(Progress.from_bytes(data, "key", "a")) == history
         torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
 
 

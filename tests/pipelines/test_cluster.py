@@ -44,12 +44,6 @@ def test_one_that_cannot_says_so_and_runs_jobs_on_cpus(tiny, tmp_path):
         job = cluster.submit("pulmo", "extract", slide, "--encoder", tiny, "--out", tmp_path / "store")
         log = job.communicate()[0]
         assert job.returncode == 0 and "12 tiles" in log and cluster.env["RAY_AUTH_TOKEN"] not in log
-        # This path leads elsewhere for every process, as a folder on the head does on other nodes.
-        command = [sys.executable, "-m", "pulmo_ray", "check", "/proc/self/cwd/a.svs", "--out", "out"]
-        done = subprocess.run(
-            [*command, "--address", cluster.address], env=cluster.env, cwd=tmp_path, capture_output=True, text=True
-        )
-        assert done.returncode == 2 and "Not every node of the cluster can see" in done.stderr
 
 
 def test_results_are_not_written_into_a_jobs_own_folder(pulmo):

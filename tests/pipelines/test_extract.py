@@ -156,7 +156,7 @@ def test_killed_workers_and_split_slides_change_nothing(extract, clean, tmp_path
 
     monkeypatch.setattr(extraction, "read_job", reading)
     monkeypatch.setattr(extraction, "EncodeTiles", Encoding)
-    monkeypatch.setattr(extraction, "_MESSAGE_TILES", {"cpu": 3, "cuda": 3})
+    monkeypatch.setattr(extraction, "MESSAGE_TILES", {"cpu": 3, "cuda": 3})
     monkeypatch.setattr(extraction, "divide", lambda jobs, _: plan.divide(jobs, 6))
     monkeypatch.setattr(plan, "_MIN_PART_BYTES", 1)
     extract(clean / "slides")

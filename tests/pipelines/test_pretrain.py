@@ -69,7 +69,7 @@ def test_two_workers_with_one_killed_then_one_end_as_an_unbroken_run(
                 return "stopped by the test" if len(history) == 5 else None
 
             module = sys.modules.get("pulmo_ray.dino.loop") or loop
-            module.SAVE_AFTER_S, module._SAVE_RATIO, module.trouble = 0, 0, trouble
+            module.Pace.when_due, module.trouble = lambda pace, save: save(), trouble
             super().__call__(threads)
 
     options = {"encoder": tiny, "exclude": adapted.parent / "held.csv", "out": bucket, **SMALL}

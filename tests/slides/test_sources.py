@@ -38,3 +38,8 @@ def test_companions_are_staged_beside_their_slide(bucket, server):
         with staged(mirax.files, 1) as paths:
             assert (Path(paths[0]).parent / "m/Slidedat.ini").read_text() == "m/Slidedat.ini"
     assert [size for path, size in server.gets.items() if path.endswith(".ini")] == [len("m/Slidedat.ini")]
+
+
+def test_a_manifest_in_a_bucket_may_point_to_a_folder_above_it(bucket):
+    storage.write(f"{bucket}/lists/list.csv", b"path\n../scans/a.svs\n")
+    assert [source.url for source in found(bucket, "scans/a.svs", at="lists/list.csv")] == [f"{bucket}/scans/a.svs"]

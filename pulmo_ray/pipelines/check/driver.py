@@ -9,17 +9,18 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.outcome import Outcome, none_usable, summary
 from pulmo_ray.base.tables import write_csv
 from pulmo_ray.cohort.findings import INKED, LabelCheck
 from pulmo_ray.config.slides import CheckConfig
 from pulmo_ray.pipelines.check.workers import Look, look_at
+from pulmo_ray.pipelines.runtime.failures import CRASHED
 from pulmo_ray.pipelines.runtime.nodes import find_workers
 from pulmo_ray.pipelines.runtime.paths import require_visible
 from pulmo_ray.pipelines.runtime.progress import progress_bar
 from pulmo_ray.pipelines.runtime.resources import readers_alone
 from pulmo_ray.pipelines.runtime.session import ray_session
-from pulmo_ray.pipelines.runtime.stream import CRASHED, stream
+from pulmo_ray.pipelines.runtime.stream import stream
 from pulmo_ray.report.page import Picture, Section, write_page
 from pulmo_ray.slides.preview import is_as_written
 from pulmo_ray.slides.sources import Source, collisions, describe_collision, find_slides
@@ -69,11 +70,11 @@ def run(config: CheckConfig) -> Outcome:
     page = write_page(config.out, "Slide check", [lead], [], sections)
     failures = [text for kind, text in found if kind in ("failed", "collision")]
     if not len(sheet):
-        raise InputError(f"No slide is usable. {some(failures, 3)}. All are listed in {listing}.")
+        raise none_usable(failures, listing)
     remarks = [text for kind, text in found if kind not in ("failed", "collision")]
     more = [f"and {len(remarks) - _PRINTED_FINDINGS} more findings"] * (len(remarks) > _PRINTED_FINDINGS)
-    lines = [lead, *remarks[:_PRINTED_FINDINGS], *more, f"Slides: {listing}", f"Report: {page}"]
-    return Outcome("\n".join(lines), table, failures)
+    lines = [lead, *remarks[:_PRINTED_FINDINGS], *more]
+    return Outcome(summary(lines, slides=listing, report=page), table, failures)
 
 
 def _require_unedited_masks(out: str) -> None:

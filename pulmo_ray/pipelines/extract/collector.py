@@ -1,6 +1,5 @@
 """The driver's end of the stream: join each slide's pieces, publish its shards, and keep the books."""
 
-import time
 from collections import Counter, defaultdict, deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -8,8 +7,10 @@ from dataclasses import replace
 from typing import Any, Self
 
 from pulmo_ray.base.errors import PulmoError, SlideError
+from pulmo_ray.base.pace import Pace
 from pulmo_ray.features.assembly import Assembly
-from pulmo_ray.features.ledger import Entry, Ledger, save_all
+from pulmo_ray.features.ledger import Entry, Ledger
+from pulmo_ray.features.slide_table import save_all
 from pulmo_ray.pipelines.extract.plan import Job, attempt_of
 from pulmo_ray.pipelines.extract.workers import Message
 from pulmo_ray.pipelines.runtime.progress import progress_bar
@@ -28,7 +29,7 @@ class Collector:
         self._assemblies: dict[tuple[str, str], Assembly] = {}
         self._writers = ThreadPoolExecutor(_WRITERS)
         self._writes: deque[Future[None]] = deque()
-        self._next_save = time.monotonic() + _SAVE_EVERY_S
+        self._pace = Pace(_SAVE_EVERY_S)
         self._bar = progress_bar("extract", "tiles")
         # The tiles of slides that no reader has opened yet are estimated from their bytes.
         self._total = len(self._open)
@@ -57,6 +58,8 @@ class Collector:
             self._end(key, Entry(status="failed", reason=reason))
 
     def take(self, message: Message) -> None:
+        if not self.seconds:  # The rate leaves out the wait for workers.
+            self._bar.unpause()
         self.seconds[message.slide_id].update(message.seconds)
         for name, verdict in message.verdicts.items():
             if (message.slide_id, name) in self._open:
@@ -79,8 +82,7 @@ class Collector:
         self._bar.total = max(expected, self.encoded, 1)
         self._bar.set_postfix_str(f"{self._total - len(self._open):,}/{self._total:,} shards", refresh=False)
         self._bar.update(self.encoded - self._bar.n)
-        if time.monotonic() > self._next_save:
-            self._save()
+        self._pace.when_due(self._save)
 
     def _count(self, slide_id: str, tiles: int) -> None:
         size = self._jobs[slide_id].source.size
@@ -107,7 +109,4 @@ class Collector:
             self._writes.popleft().result()
 
     def _save(self) -> None:
-        """Saving takes at most a fiftieth of the time, however large the store."""
-        started = time.monotonic()
         save_all(self._ledgers.values())
-        self._next_save = time.monotonic() + max(_SAVE_EVERY_S, 50 * (time.monotonic() - started))

@@ -3,11 +3,10 @@
 import time
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.outcome import Outcome, failures_of, none_usable, summary
 from pulmo_ray.config.slides import ExtractConfig
 from pulmo_ray.encoders.resolve import resolve_encoders
-from pulmo_ray.features.ledger import slide_table, tally
+from pulmo_ray.features.slide_table import slide_table, tally
 from pulmo_ray.features.store import Store
 from pulmo_ray.pipelines.extract.extraction import Extraction, recipe_of
 from pulmo_ray.slides.sources import find_slides, require_distinct
@@ -23,15 +22,13 @@ def run(config: ExtractConfig) -> Outcome:
     encoded, ledgers = extraction.run(sources), extraction.ledgers
 
     table = slide_table((s.slide_id, name, ledgers[name].entries[s.slide_id]) for s in sources for name in ledgers)
-    failed = table[table["status"] == "failed"]
-    failures = list(dict.fromkeys(failed["slide_id"] + ": " + failed["reason"]))
-    listing = storage.join(store.url, "slides.csv")
+    failures, listing = failures_of(table), storage.join(store.url, "slides.csv")
     if failures and not (table["status"] == "done").any():
-        raise InputError(f"No slide is usable. {some(failures, 3)}. All are listed in {listing}.")
+        raise none_usable(failures, listing)
     lines = [f"{name}: {tally(rows)}" for name, rows in table.groupby("encoder")]
     if dropped := table.groupby("slide_id")["dropped_tiles"].max().sum():
         notes.append(f"Dropped {dropped:,} damaged tiles.")
     seconds = time.perf_counter() - started
     work = f"Encoded {encoded:,} tiles in {seconds:.0f} s ({encoded / seconds:,.0f} tiles/s)."
-    lines += [*notes, work if encoded else "Nothing new to encode.", f"Features: {store.url}", f"Slides:   {listing}"]
-    return Outcome("\n".join(lines), table, failures)
+    lines += [*notes, work if encoded else "Nothing new to encode."]
+    return Outcome(summary(lines, features=store.url, slides=listing), table, failures)

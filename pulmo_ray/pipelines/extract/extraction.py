@@ -10,23 +10,25 @@ from pulmo_ray.base import storage
 from pulmo_ray.base.records import Recipe
 from pulmo_ray.config.slides import EncodeOptions
 from pulmo_ray.encoders.resolve import Encoder
-from pulmo_ray.features.ledger import Ledger, save_all
+from pulmo_ray.features.ledger import Ledger
 from pulmo_ray.features.provenance import write_provenance
+from pulmo_ray.features.slide_table import save_all
 from pulmo_ray.features.store import Store
 from pulmo_ray.pipelines.extract.collector import Collector
 from pulmo_ray.pipelines.extract.plan import Job, divide, plan_jobs
 from pulmo_ray.pipelines.extract.workers import EncodeTiles, Message, read_job, warm_reader
+from pulmo_ray.pipelines.runtime.failures import CRASHED
 from pulmo_ray.pipelines.runtime.nodes import Workers, find_workers
 from pulmo_ray.pipelines.runtime.paths import require_visible
 from pulmo_ray.pipelines.runtime.resources import Layout, plan_layout
 from pulmo_ray.pipelines.runtime.session import ray_session
 from pulmo_ray.pipelines.runtime.shipping import Shipment
-from pulmo_ray.pipelines.runtime.stream import CRASHED, stream
+from pulmo_ray.pipelines.runtime.stream import stream
 from pulmo_ray.pipelines.runtime.warm import WarmPool
 from pulmo_ray.slides.sources import Source
 
 # Tiles to a message: about a second of a CPU's work, or several batches of a GPU's.
-_MESSAGE_TILES = {"cpu": 64, "cuda": 512}
+MESSAGE_TILES = {"cpu": 64, "cuda": 512}
 # Compiling takes up to a minute, which this many bytes of slides to each encoder repay.
 _COMPILE_FROM_BYTES = {"cpu": 500e6, "cuda": 20e9}
 Streamer = Callable[[Callable[[], Sequence[Job]]], Iterator[Message]]
@@ -97,9 +99,7 @@ class Extraction:
         remote = any(storage.is_remote(job.source.url) for job in jobs)
         read, layout, encode = self._stages(names, workers, slide_bytes, remote)
         readers = layout.readers or workers.cpus
-        message_bytes = _MESSAGE_TILES[layout.device] * sum(
-            3 * self.encoders[n].spec.transform.size ** 2 for n in names
-        )
+        message_bytes = MESSAGE_TILES[layout.device] * sum(3 * self.encoders[n].spec.transform.size ** 2 for n in names)
         queue_bytes = message_bytes * 8 * (layout.encoders + readers) if layout.encoders else None
         return partial(stream, read=read, layout=layout, make_actor=encode, queue_bytes=queue_bytes), readers
 
@@ -115,7 +115,7 @@ class Extraction:
         read = partial(
             read_job,
             recipes={name: ledger.recipe for name, ledger in self.ledgers.items()},
-            batch=_MESSAGE_TILES[layout.device] // finer,
+            batch=MESSAGE_TILES[layout.device] // finer,
             cache_gb=options.cache_gb,
             exact=options.precision == "fp32",
         )

@@ -1,6 +1,5 @@
 """What has been answered so far, kept in answers.json so that no bag is scored twice."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,14 +8,15 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import key_for, read_document, write_document
+from pulmo_ray.base.pace import Pace
 from pulmo_ray.base.storage import File
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.features.ledger import Attempt
 from pulmo_ray.pipelines.predict.models import Frozen
 from pulmo_ray.pipelines.predict.supply import Supply
 from pulmo_ray.pipelines.predict.workers import Question, Reply
+from pulmo_ray.pipelines.runtime.failures import CRASHED
 from pulmo_ray.pipelines.runtime.progress import progress_bar
-from pulmo_ray.pipelines.runtime.stream import CRASHED
 
 FORMAT = 1
 _SAVE_EVERY_S = 10
@@ -62,16 +62,14 @@ class Answers:
             storage.delete(storage.join(self.config.out, self.models[model].path(path)))
 
     def collect(self, streamer: Callable[[Callable[[], Sequence[Question]]], Iterator[Reply]]) -> None:
-        due = time.monotonic() + _SAVE_EVERY_S
+        pace = Pace(_SAVE_EVERY_S)
         try:
             with progress_bar("predict", "bags", len(self._asked)) as bar:
                 for reply in streamer(lambda: list(self._asked)):
                     if reply.question in self._asked:
                         self._take(reply, *self._asked.pop(reply.question))
                         bar.update()
-                    if time.monotonic() > due:
-                        self.save()
-                        due = time.monotonic() + _SAVE_EVERY_S
+                    pace.when_due(self.save)
             self.failures |= {slide: CRASHED for slides, _ in self._asked.values() for slide in slides}
         finally:
             self.save()

@@ -7,7 +7,7 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.outcome import Outcome, none_usable
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.pipelines.outputs import require_own_folder
 from pulmo_ray.pipelines.predict.answers import Answers
@@ -49,7 +49,7 @@ def predict(config: PredictConfig, only: set[str] | None = None) -> tuple[Outcom
             _score(answers, config)
     outcome = write_results(answers, samples, notes)
     if outcome.failures and not (slide_table(answers)["status"] == "done").any():
-        raise InputError(f"No slide is usable. {some(outcome.failures, 3)}. All are listed in {config.out}/slides.csv.")
+        raise none_usable(outcome.failures, storage.join(config.out, "slides.csv"))
     return outcome, notes
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import some
-from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.outcome import Outcome, failures_of, summary
 from pulmo_ray.base.tables import write_csv
 from pulmo_ray.mil.calls import call_table
 from pulmo_ray.pipelines.predict.answers import Answers
@@ -61,7 +61,7 @@ def write_results(answers: Answers, samples: dict[str, pd.DataFrame], notes: lis
     write_csv(storage.join(out, "slides.csv"), slides)
 
     unanswered = slides[slides["status"] != "done"]
-    empty, failed = (unanswered[unanswered["status"] == status] for status in ("empty", "failed"))
+    empty = slides[slides["status"] == "empty"]
     notes = [
         *dict.fromkeys(notes),
         *(f"No prediction for {some(rows['slide_id'])}: {why}." for why, rows in empty.groupby("reason")),
@@ -74,8 +74,7 @@ def write_results(answers: Answers, samples: dict[str, pd.DataFrame], notes: lis
     table = (
         tables[""] if "" in tables else pd.concat(tables, names=["model"]).reset_index("model").reset_index(drop=True)
     )
-    failures = list(failed["slide_id"] + ": " + failed["reason"])
-    return Outcome("\n".join([*lead, *notes, f"Predictions: {listing}", f"Report:      {page}"]), table, failures)
+    return Outcome(summary(lead + notes, predictions=listing, report=page), table, failures_of(slides))
 
 
 def _tally(model: Frozen, table: pd.DataFrame) -> str:

@@ -1,16 +1,15 @@
 """The bags that a model is asked about. With labels, none may be of a patient whom it has seen."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import pandas as pd
 
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.patients import barcodes
 from pulmo_ray.base.predictions import class_index
-from pulmo_ray.base.tables import Table
+from pulmo_ray.cohort.cohort import read_samples
 from pulmo_ray.cohort.exposure import TRANSDUCTIVE, is_transductive
-from pulmo_ray.cohort.labels import read_clinical, read_labels
-from pulmo_ray.cohort.samples import conflicts, make_samples, match_slides
+from pulmo_ray.cohort.labels import read_clinical
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.mil.card import hash_patient, table_marks
 from pulmo_ray.pipelines.predict.models import Frozen
@@ -37,28 +36,17 @@ def _labelling(model: Frozen, config: PredictConfig) -> PredictConfig:
     return options
 
 
-def outcome_samples(
-    options: PredictConfig, fingerprints: Mapping[str, str], may_lack_classes: bool
-) -> tuple[Table, pd.DataFrame, list[str]]:
-    """The table, its samples, and notes."""
-    assert options.labels
-    table, rows, notes = read_labels(options.labels, options, may_lack_classes=may_lack_classes)
-    matched = match_slides(rows, fingerprints, options, options.labels)
-    if found := conflicts(matched.slides, fingerprints, options):
-        raise InputError(f"{options.labels}: {found[0]}")
-    return table, make_samples(matched.slides, options), notes + matched.notes
-
-
 def labelled(model: Frozen, config: PredictConfig, supply: Supply) -> tuple[pd.DataFrame, list[str]]:
     """Samples with their outcomes, and notes. Before extraction, a slide's id stands in for its fingerprint."""
     options, card = _labelling(model, config), model.card
-    _, samples, notes = outcome_samples(options, supply.fingerprints, options.classes == card.labelling.get("classes"))
+    as_trained = options.classes == card.labelling.get("classes")
+    _, samples, matched = read_samples(options, supply.fingerprints, may_lack_classes=as_trained)
     if card.classes:
         where = f"{config.labels} has a label that {model.url} does not know (merge or drop it with --classes)"
         samples["label"] = samples["label"].map(
             {name: card.classes[class_index(card.classes, name, where)] for name in samples["label"].unique()}
         )
-    notes += _require_new(samples, model, config, supply)
+    notes = matched.notes + _require_new(samples, model, config, supply)
     is_exposed = is_transductive(samples, options, supply.fingerprints, supply.seen, card.recipe.encoder)
     return samples, notes + [TRANSDUCTIVE] * is_exposed
 

@@ -17,7 +17,7 @@ from pulmo_ray.features.provenance import read_provenance
 from pulmo_ray.features.store import Store
 from pulmo_ray.pipelines.extract.extraction import Extraction, recipe_of
 from pulmo_ray.pipelines.predict.models import Frozen, require_recipe
-from pulmo_ray.pipelines.train.plan import select_shards
+from pulmo_ray.pipelines.stores import select_shards
 
 
 @dataclass

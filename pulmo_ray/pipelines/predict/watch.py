@@ -4,7 +4,6 @@ Work starts as soon as a file pauses, but its answer is given only if the file t
 seconds. So the wait costs nothing on a slide that takes longer than that to encode.
 """
 
-import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, OutageError
-from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.outcome import Outcome, say
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.pipelines.predict.answers import Answers
 from pulmo_ray.pipelines.predict.models import Frozen
@@ -88,7 +87,7 @@ class _Watcher:
         except InputError as error:
             sighting.is_handled, self.answers.failures[source.url] = True, str(error)
             self._refused[source.url] = sighting
-            print(f"failed: {error}", file=sys.stderr, flush=True)
+            say(f"failed: {error}")
             self.publish()
             return False
         sighting.is_extracted = True
@@ -138,7 +137,7 @@ def watch(models: list[Frozen], config: PredictConfig) -> Outcome:
         with WarmPool(lambda: passed_on, layout, scorer.warmed) as scorers, slides.extraction.kept_warm(workers):
             watcher = _Watcher(slides, Answers(models, slides.supplies, config), scorers)
             watcher.publish()
-            print(f"Watching {config.slides}. Press Ctrl-C to stop.", file=sys.stderr, flush=True)
+            say(f"Watching {config.slides}. Press Ctrl-C to stop.")
             busy = time.monotonic()
             while True:
                 started = time.monotonic()
@@ -148,7 +147,7 @@ def watch(models: list[Frozen], config: PredictConfig) -> Outcome:
                     if not watcher.step():
                         time.sleep(max(pause, 4 * listing))
                 except (OutageError, InputError) as error:  # A share that is away, or a manifest half written.
-                    print(f"Waiting: {error}", file=sys.stderr, flush=True)
+                    say(f"Waiting: {error}")
                     time.sleep(_OUTAGE_S)
                 if not watcher.is_idle:
                     busy = time.monotonic()

@@ -1,27 +1,20 @@
-"""Score one bag with every model that asks, and draw its slides."""
+"""Answer for one bag, with every model that asks."""
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from pulmo_ray.base.documents import key_for
 from pulmo_ray.base.errors import InputError, SlideError
-from pulmo_ray.base.records import Transform
 from pulmo_ray.base.storage import File
 from pulmo_ray.config.predict import PredictConfig
-from pulmo_ray.config.slides import TilingOptions
 from pulmo_ray.features.bags import bag_of
 from pulmo_ray.features.ledger import Attempt
-from pulmo_ray.features.shard import Shard, read_shard
+from pulmo_ray.features.shard import read_shard
 from pulmo_ray.pipelines.predict.models import Frozen
-from pulmo_ray.slides.sources import source_at
-
-if TYPE_CHECKING:
-    from pulmo_ray.report.heatmaps import Canvas
 
 _loaded: dict[str, Any] = {}
 
@@ -83,8 +76,7 @@ class Scorer:
         return _loaded[self.key]
 
     def warmed(self) -> Callable[[Question], Reply]:
-        from pulmo_ray.report import heatmaps  # noqa: F401
-        from pulmo_ray.slides import opened, tiles  # noqa: F401
+        from pulmo_ray.pipelines.predict import drawing  # noqa: F401
 
         self._networks()
         return self.answer
@@ -94,6 +86,7 @@ class Scorer:
 
     def answer(self, question: Question) -> Reply:
         from pulmo_ray.mil.model import ensemble
+        from pulmo_ray.pipelines.predict.drawing import pictures
 
         networks, reply, attention, started = self._networks(), Reply(question), {}, time.perf_counter()
         try:
@@ -114,48 +107,7 @@ class Scorer:
             if weights is not None and self.heatmaps:
                 attention[name] = weights
         reply.seconds["predict"], started = time.perf_counter() - started, time.perf_counter()
-        if attention:
-            self._draw(reply, shards, attention)
+        for name, path, data in pictures(shards, question.origins, attention, self.cache_gb) if attention else ():
+            reply.pictures[name][path] = data
         reply.seconds["heatmap"] = time.perf_counter() - started
         return reply
-
-    def _draw(self, reply: Reply, shards: list[Shard], attention: dict[str, np.ndarray]) -> None:
-        from pulmo_ray.report.heatmaps import TOP_TILES, scaled, tile_sheet
-
-        edges = np.cumsum([len(shard.embeddings) for shard in shards])[:-1]
-        parts = {name: np.split(scaled(weights), edges) for name, weights in attention.items()}
-        for index, (shard, origin) in enumerate(zip(shards, reply.question.origins, strict=True)):
-            if shard.corners is None or not shard.info.tile_px:
-                continue
-            tops = {name: np.argsort(-scores[index], kind="stable")[:TOP_TILES] for name, scores in parts.items()}
-            canvas, tiles = canvas_of(shard, origin, np.unique(np.concatenate(list(tops.values()))), self.cache_gb)
-            for name, top in tops.items():
-                scores, slide, pictures = parts[name][index], shard.info.slide_id, reply.pictures[name]
-                pictures[f"heatmaps/{slide}.png"] = canvas.png(scores)
-                pictures[f"heatmaps/{slide}.geojson"] = canvas.geojson(scores)
-                if rows := [row for row in top if row in tiles]:
-                    sheet = tile_sheet([tiles[row] for row in rows], scores[rows], shard.corners[rows])
-                    pictures[f"top_tiles/{slide}.jpg"] = sheet
-
-
-def canvas_of(shard: Shard, origin: Attempt, rows: np.ndarray, cache_gb: float) -> tuple["Canvas", dict[int, Any]]:
-    """The slide's canvas, and the pixels of some of its tiles. If the slide has gone or changed, a blank one."""
-    from pulmo_ray.report.heatmaps import TOP_TILE_PX, Canvas, Frame
-    from pulmo_ray.slides.grid import TileGrid
-    from pulmo_ray.slides.opened import opened
-    from pulmo_ray.slides.overview import read_overview
-    from pulmo_ray.slides.tiles import read_tiles
-
-    info, corners = shard.info, shard.corners
-    assert corners is not None and info.tile_px
-    frame, backdrop, tiles = Frame.of(info, corners), None, dict[int, np.ndarray]()
-    with suppress(SlideError, InputError):
-        if origin.path and not info.recipe.imported_from and (source := source_at(origin.path)).size == origin.bytes:
-            with opened(source, TilingOptions().tissue, cache_gb) as found:
-                slide = found.slide
-                backdrop = frame.cut_from(read_overview(slide, info.mpp or 1, frame.step).pixels, slide.size)
-                level = slide.coarsest_level(info.tile_px / TOP_TILE_PX)
-                grid = TileGrid(info.tile_px, level, corners[rows, 0], corners[rows, 1], np.ones(len(rows)))
-                for batch in read_tiles(slide, grid, [Transform(size=TOP_TILE_PX, resize=TOP_TILE_PX)], 64):
-                    tiles |= dict(zip(rows[batch.rows].tolist(), batch.views[0], strict=True))
-    return Canvas(info, corners, frame, backdrop), tiles

@@ -66,14 +66,9 @@ class Cutter:
         rows = np.sort(_rng(slide.fingerprint).choice(len(grid), self.cap, replace=False))
         return replace(grid, x=grid.x[rows], y=grid.y[rows], tissue=grid.tissue[rows])
 
-    def count(self, item: Item, cache_gb: float) -> int:
-        if item.is_patches:
-            return len(item.sources)
-        try:
-            with opened(item.sources[0], self.tissue, cache_gb) as slide:
-                return len(self.grid(slide))
-        except SlideError as error:
-            raise SlideError(f"{item.sources[0].slide_id}: {error}") from error
+    def count(self, source: Source, cache_gb: float) -> int:
+        with opened(source, self.tissue, cache_gb) as slide:
+            return len(self.grid(slide))
 
     def cut(self, item: Item, cache_gb: float) -> Iterator[Cut]:
         from pulmo_ray.base.devices import prepare_process

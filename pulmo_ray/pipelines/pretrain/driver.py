@@ -1,6 +1,5 @@
 """The stages of pretraining, in order."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import pandas as pd
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import key_for, read_document, write_document
 from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.outcome import Outcome, failures_of, say
 from pulmo_ray.base.tables import write_csv
 from pulmo_ray.cohort.exposure import seen_of
 from pulmo_ray.config.options import flag
@@ -31,8 +30,7 @@ FORMAT = 1
 
 def run(config: PretrainConfig) -> Outcome:
     sources, notes = chosen_slides(config)
-    if notes:  # Seen now, a table that keeps out too little costs no training time.
-        print(*notes, sep="\n", file=sys.stderr)
+    say(*notes)  # Seen now, a table that keeps out too little costs no training time.
     return pretrain(config, sources)
 
 
@@ -73,10 +71,9 @@ def pretrain(config: PretrainConfig, sources: list[Source], barred: frozenset[st
             lost = {cut.url: cut.slides for cut in cuts if not cut.slides[0][2] and not cut.sizes}
             write_document(storage.join(config.out, "settings.json"), FORMAT, settings=settings, failed=lost)
             notes = _train(encoder, cuts, used, options, settings, config)
-    failed = table[table["status"] == "failed"]
     lead = f"{encoder.spec.name}: {config.steps:,} steps on {used['tiles'].sum():,} tiles of {len(used):,} files."
     lines = [lead, *notes, f"Use it with --encoder {config.out}"]
-    return Outcome("\n".join(lines), table, list(failed["slide_id"] + ": " + failed["reason"]))
+    return Outcome("\n".join(lines), table, failures_of(table))
 
 
 def _slide_table(cuts: list[Cut]) -> pd.DataFrame:

@@ -12,10 +12,11 @@ from pulmo_ray.cohort.exposure import excluded
 from pulmo_ray.config.pretrain import PretrainConfig
 from pulmo_ray.encoders.catalogue import EncoderSpec
 from pulmo_ray.pipelines.pretrain.cutting import Cut, Cutter, Item
+from pulmo_ray.pipelines.runtime.failures import CRASHED
 from pulmo_ray.pipelines.runtime.paths import require_visible
 from pulmo_ray.pipelines.runtime.progress import progress_bar
 from pulmo_ray.pipelines.runtime.resources import readers_alone
-from pulmo_ray.pipelines.runtime.stream import CRASHED, stream
+from pulmo_ray.pipelines.runtime.stream import stream
 from pulmo_ray.slides.sources import Source, find_slides
 
 _GROUPED_PATCHES = 256
@@ -61,11 +62,13 @@ class Tiles:
         """Opens slides here until there are enough, which is mostly the first."""
         count, failures = sum(cut.tiles for cut in self.cuts.values()), []
         for item in self.unfinished():
-            if count < self.config.batch:
+            if item.is_patches:
+                count += len(item.sources)
+            elif count < self.config.batch:
                 try:
-                    count += self.cutter.count(item, self.config.cache_gb)
+                    count += self.cutter.count(item.sources[0], self.config.cache_gb)
                 except SlideError as error:
-                    failures.append(str(error))
+                    failures.append(f"{item.sources[0].slide_id}: {error}")
         if count < self.config.batch:
             raise InputError(
                 f"{self.config.slides} gives {count:,} tiles, too few for one batch of {self.config.batch:,}. "

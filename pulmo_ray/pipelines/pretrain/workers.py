@@ -9,7 +9,7 @@ from pulmo_ray.config.pretrain import DinoOptions, PretrainConfig
 from pulmo_ray.dino.corpus import Corpus
 from pulmo_ray.encoders.resolve import Encoder
 from pulmo_ray.pipelines.runtime.groups import run_group
-from pulmo_ray.pipelines.runtime.nodes import Workers, at_home
+from pulmo_ray.pipelines.runtime.nodes import Workers, on_node
 from pulmo_ray.pipelines.runtime.progress import progress_bar
 from pulmo_ray.pipelines.runtime.shipping import Shipment
 from pulmo_ray.report.board import Board
@@ -53,7 +53,7 @@ def run_training(
     from ray.util.queue import Queue
 
     is_long = workers.device == "cuda" and options.steps * options.batch >= _COMPILE_FROM_TILES * config.workers
-    news, checkpoint = Queue(actor_options=at_home()), storage.join(config.out, CHECKPOINT)
+    news, checkpoint = Queue(actor_options=on_node()), storage.join(config.out, CHECKPOINT)
     compile = config.compile == "on" or (config.compile == "auto" and is_long)
     job = Job(
         encoder, Shipment.of(encoder.files, encoder.digest), corpus, options, workers.device, compile, checkpoint, news

@@ -1,7 +1,6 @@
 """The stages of a study, in order."""
 
 import platform
-import sys
 from importlib.metadata import version
 
 import pandas as pd
@@ -9,7 +8,7 @@ import pandas as pd
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import write_document
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.outcome import Outcome, say, summary
 from pulmo_ray.base.tables import write_csv
 from pulmo_ray.cohort.findings import LabelCheck
 from pulmo_ray.config.study import RunConfig
@@ -32,10 +31,6 @@ FORMAT = 1
 _RECORDED = ("pulmo-ray", "ray", "torch", "timm", "peft", "numpy", "scipy", "pandas", "pyarrow", "openslide-python")
 
 
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
 def run(config: RunConfig) -> Outcome:
     study = read_study(config)
     found = survey(study)
@@ -52,7 +47,7 @@ def run(config: RunConfig) -> Outcome:
     page = work.page
     write_csv(storage.join(study.out, SUMMARY), table := page.summary())
     url = write_page(study.out, "Study report", page.lead, page.notes, page.sections())
-    return Outcome("\n".join([*page.lead, *page.notes, f"Report: {url}"]), table, list(dict.fromkeys(work.failures)))
+    return Outcome(summary(page.lead + page.notes, report=url), table, list(dict.fromkeys(work.failures)))
 
 
 def _record(study: Study) -> None:
@@ -80,14 +75,14 @@ class _Work:
     def check(self) -> None:
         for name, cohort in self.study.cohorts.items():
             if (table := earlier_check(cohort.check, self.found.sources[name])) is None:
-                _say(f"Checking the {len(self.found.sources[name]):,} slides of {name}.")
+                say(f"Checking the {len(self.found.sources[name]):,} slides of {name}.")
                 table = run_check(cohort.check, self.found.sources[name])
             self.checked[name] = table
         require_external(self.study, self.found, self.checked)
 
     def pretrain(self) -> None:
         if config := pretraining_of(self.study, self.found):
-            _say(f"Pretraining on {len(self.found.pretraining):,} slides.")
+            say(f"Pretraining on {len(self.found.pretraining):,} slides.")
             outcome = run_pretraining(config, self.found, self.checked)
             self.failures += [f"pretraining: {failure}" for failure in outcome.failures]
             self.adapted = [config.out]
@@ -97,7 +92,7 @@ class _Work:
             self.page.methods.append(pretraining_text(config, used["tiles"].sum(), len(used), is_transductive))
 
     def extract(self, cohort: str, encoders: list[str]) -> None:
-        _say(f"Extracting the features of {cohort}.")
+        say(f"Extracting the features of {cohort}.")
         config, named = self.study.cohorts[cohort].extract, self.found.encoders
         weights = weights_for(config.weights, [named[name] for name in encoders if name in named])
         outcome = extract.run(config.model_copy(update={"encoder": encoders, "weights": weights}))
@@ -109,7 +104,7 @@ class _Work:
         return task.sweep.model_copy(update={"encoder": [*self.found.encoders_of(task), *adapted]})
 
     def task(self, name: str, task: StudyTask) -> None:
-        _say(f"Sweeping {name}.")
+        say(f"Sweeping {name}.")
         config, checked = self._sweep_config(task), self.checked[self.study.development]
         swept = sweep(config, self.found.slide_ids(self.study.development), self.found.pinned(name, task))
         self.failures += [f"{name}: {failure}" for failure in swept.failures]
@@ -129,7 +124,7 @@ class _Work:
         from pulmo_ray.pipelines.sweep.results import evaluation_of
 
         self.extract(cohort, [self.typed[encoder]])
-        _say(f"Predicting {name} on {cohort}.")
+        say(f"Predicting {name} on {cohort}.")
         options, by = task.external[cohort]
         outcome, notes = predict(options, self.found.slide_ids(cohort))
         self.failures += [f"{cohort}: {failure}" for failure in outcome.failures]

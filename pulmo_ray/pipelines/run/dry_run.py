@@ -14,13 +14,13 @@ from pulmo_ray.features.store import Store
 from pulmo_ray.mil.registry import AGGREGATORS
 from pulmo_ray.pipelines.extract.extraction import recipe_of
 from pulmo_ray.pipelines.extract.plan import plan_jobs
+from pulmo_ray.pipelines.pretrain.cutting import Cutter
 from pulmo_ray.pipelines.run.stages import earlier_check, pretraining_of
 from pulmo_ray.pipelines.run.study import Study
 from pulmo_ray.pipelines.run.survey import Survey
+from pulmo_ray.pipelines.stores import select_shards
 from pulmo_ray.pipelines.sweep.grid import configurations, points_of
-from pulmo_ray.pipelines.train.plan import plan_task, select_shards
-from pulmo_ray.slides.grid import tile_geometry
-from pulmo_ray.slides.opened import opened
+from pulmo_ray.pipelines.train.plan import plan_task
 from pulmo_ray.slides.sources import Source
 
 # Slides are opened, smallest to largest in even steps, up to this many and this many bytes.
@@ -29,10 +29,7 @@ _SAMPLED, _SAMPLED_BYTES = 200, 4e9
 
 def _count(source: Source, config: CheckConfig) -> int:
     try:
-        with opened(source, config.tissue, config.cache_gb) as slide:
-            return len(
-                slide.grid(*tile_geometry(slide.slide, slide.scale[0], config.field_of_view(), Transform().resize))
-            )
+        return Cutter(Transform(), config.field_of_view(), config.tissue, None).count(source, config.cache_gb)
     except SlideError:
         return 0
 

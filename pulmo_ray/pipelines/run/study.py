@@ -7,7 +7,7 @@ from pulmo_ray.base import storage
 from pulmo_ray.base.documents import key_for
 from pulmo_ray.base.errors import suggest
 from pulmo_ray.config.cohort import LabelOptions, SplitOptions
-from pulmo_ray.config.options import Options
+from pulmo_ray.config.options import Options, overwritten
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.config.pretrain import PretrainConfig
 from pulmo_ray.config.slides import CheckConfig, EncodeOptions, ExtractConfig, TilingOptions
@@ -94,12 +94,11 @@ def read_study(config: RunConfig) -> Study:
         raise scopes[development].error("every task is trained on this cohort. Leave out `tasks`.", "tasks")
     if shared.values.get("workers", "1") != "1" and not pretraining:
         raise shared.error("`workers` is for pretraining. A sweep's trials use every core or GPU as it is.", "workers")
-    written = {storage.identity(storage.join(shared.values["out"], name)) for name in OWN_FILES}
+    results = [storage.join(shared.values["out"], name) for name in OWN_FILES]
     for scope in [shared, *scopes.values(), *task_scopes.values(), *filter(None, [pretraining])]:
-        for key in (
-            key for key, value in scope.values.items() if isinstance(value, str) and storage.identity(value) in written
-        ):
-            raise scope.error("this is an input, and a result would overwrite it. Use another `out`.", key)
+        if found := overwritten(scope.values, results):
+            raise scope.error("this is an input, and a result would overwrite it. Use another `out`.", found[0])
+
     encoders = {name: _listed((shared.values | scope.values).get("encoder")) for name, scope in task_scopes.items()}
     if not pretraining and not all(encoders.values()):
         raise shared.error("'encoders' is missing here.")

@@ -1,6 +1,5 @@
 """A study's YAML as scopes of options, each of which knows its line."""
 
-import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -85,13 +84,6 @@ def _value(url: str, node: yaml.Node) -> str | list[str]:
     return texts(node) if isinstance(node, yaml.SequenceNode) else node.value
 
 
-def _beside(url: str, path: str) -> str:
-    if storage.is_remote(path) or path.startswith(("/", "~")):
-        return storage.absolute(path)
-    scheme, marker, folder = storage.parent(url).rpartition("://")
-    return scheme + marker + os.path.normpath(storage.join(folder, path))
-
-
 def read_scope(url: str, node: yaml.Node, keys: Collection[str], nested: Collection[str] = ()) -> Scope:
     """`keys` are options' names, and `nested` hold further scopes. Paths are taken from the file's folder."""
     scope = Scope(url, _line(node))
@@ -111,11 +103,13 @@ def read_scope(url: str, node: yaml.Node, keys: Collection[str], nested: Collect
             continue
         found = _value(url, value)
         if key in _PATHS:
-            found = _beside(url, _text(url, value))
+            found = storage.beside(url, _text(url, value))
         elif key == "encoder":
             names = [found] if isinstance(found, str) else found
             found = [
-                _beside(url, n) if is_folder(n) and ("/" in n or storage.list_files(_beside(url, n))) else n
+                storage.beside(url, n)
+                if is_folder(n) and ("/" in n or storage.list_files(storage.beside(url, n)))
+                else n
                 for n in names
             ]
         scope.values[key] = found

@@ -7,14 +7,13 @@ import pandas as pd
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.patients import barcodes
 from pulmo_ray.base.predictions import class_index, positive_class
-from pulmo_ray.cohort.cohort import Cohort, build_cohort
+from pulmo_ray.cohort.cohort import Cohort, build_cohort, read_samples
 from pulmo_ray.cohort.covariates import read_covariates
 from pulmo_ray.cohort.exposure import slides_by_patient, slides_of
 from pulmo_ray.config.cohort import CohortOptions
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.encoders.resolve import Encoder, resolve_by_name
 from pulmo_ray.mil.registry import AGGREGATORS
-from pulmo_ray.pipelines.predict.samples import outcome_samples
 from pulmo_ray.pipelines.pretrain.tiles import chosen_slides
 from pulmo_ray.pipelines.run.study import Study, StudyTask
 from pulmo_ray.pipelines.run.study_file import located
@@ -117,7 +116,7 @@ def _external(
     options: PredictConfig, by: list[str], urls: dict[str, str], home: Cohort, trained: dict[str, str], task: StudyTask
 ) -> pd.DataFrame:
     try:
-        table, samples, _ = outcome_samples(options, urls, may_lack_classes=True)
+        table, samples, _ = read_samples(options, urls, may_lack_classes=True)
     except InputError as error:
         raise InputError(f"{error} To score this cohort on some tasks only, list its `tasks`.") from None
     for label in samples["label"].unique() if home.classes else ():

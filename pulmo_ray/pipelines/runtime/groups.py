@@ -5,15 +5,10 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from pulmo_ray.base.errors import InputError, OutageError, PulmoError
-from pulmo_ray.pipelines.runtime.nodes import Workers, at_home, attempts
+from pulmo_ray.base.errors import InputError, PulmoError
+from pulmo_ray.pipelines.runtime.failures import TRIES, abandon, crashed, unwrapped
+from pulmo_ray.pipelines.runtime.nodes import Workers, attempts, on_node
 from pulmo_ray.pipelines.runtime.session import enter_worker
-from pulmo_ray.pipelines.runtime.stream import TRIES
-
-
-def crashed(what: str, error: BaseException | str) -> OutageError:
-    cause = str(error).strip().splitlines()[-1]
-    return OutageError(f"{what} failed ({cause}). Finished work is kept; run again to resume.")
 
 
 def run_group(work: Callable[[int], None], what: str, count: int, workers: Workers) -> None:
@@ -42,14 +37,13 @@ def _alone(work: Callable[[int], None], what: str, threads: int, booked: dict[st
     for _ in attempts():
         running = remote.remote(work)
         try:
-            ray.get(running)
+            with unwrapped():
+                ray.get(running)
             return
-        except PulmoError as error:
-            raise error.cause from None  # type: ignore[attr-defined]
         except ray.exceptions.RayError as error:
             failure = crashed(what, error)
         finally:
-            ray.cancel(running, force=True)
+            abandon([running])
     raise failure
 
 
@@ -61,7 +55,7 @@ def _together(
     from ray.train.torch import TorchTrainer
     from ray.util.queue import Queue
 
-    refusals, shared = Queue(actor_options=at_home()), ray.put(work)
+    refusals, shared = Queue(actor_options=on_node()), ray.put(work)
 
     def loop() -> None:
         from torch import distributed

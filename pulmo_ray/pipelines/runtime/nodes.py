@@ -1,12 +1,12 @@
 """The cluster's nodes: which there are, which it can add, and which were lost."""
 
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.outcome import say
 from pulmo_ray.pipelines.runtime.session import is_private
 
 # An autoscaler answers within a few seconds. Where it cannot add a node, someone may still start one by hand.
@@ -88,7 +88,7 @@ def _obtain(resource: str, patience: float) -> bool:
             if now - started > _LAUNCHING_S and not state.pending_instances:
                 raise InputError(f"No node with a {resource} has started in {_LAUNCHING_S // 60} minutes.{why}")
             if now - reminded > _REMIND_S:
-                print(f"Waited {now - started:.0f} s for a node with a {resource}.{why}", file=sys.stderr, flush=True)
+                say(f"Waited {now - started:.0f} s for a node with a {resource}.{why}")
                 reminded = now
             time.sleep(0.25)
         return True
@@ -121,10 +121,14 @@ def attempts() -> Iterator[None]:
         yield
 
 
-def at_home() -> dict[str, Any]:
-    """Options that keep a task or an actor on this node."""
+def this_node() -> str:
     import ray
+
+    return ray.get_runtime_context().get_node_id()
+
+
+def on_node(node: str | None = None, soft: bool = False) -> dict[str, Any]:
+    """Options that put a light task or actor on a node, by default this one. If it is lost, a `soft` one moves."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    return {"num_cpus": 0, "scheduling_strategy": here}
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node or this_node(), soft)}

@@ -5,6 +5,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from pulmo_ray.base.outcome import say
+
 _LAYOUT = "{desc}: {percentage:3.0f}% {bar} {n:,}/{total:,}{unit}, {rate_noinv_fmt}, {remaining} left{postfix}"
 
 
@@ -13,7 +15,7 @@ class _Lines:
 
     def write(self, text: str) -> None:
         if text.strip():
-            print(text.strip(), file=sys.stderr, flush=True)
+            say(text.strip())
 
 
 def progress_bar(label: str, unit: str, total: int | None = None) -> Any:

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from pulmo_ray.base.errors import PulmoError
-from pulmo_ray.pipelines.runtime.nodes import attempts
+from pulmo_ray.pipelines.runtime.failures import TRIES
+from pulmo_ray.pipelines.runtime.nodes import attempts, on_node
 from pulmo_ray.pipelines.runtime.resources import Layout
 from pulmo_ray.pipelines.runtime.session import enter_worker
 
-TRIES = 3
-CRASHED = f"its worker crashed {TRIES} times while on this slide (a fault in a decoder, or too little memory)"
+MADE_AT_ONCE = 2000
 
 
 def _pack(message: Any) -> pa.Table:
@@ -100,6 +100,17 @@ def _quiet_context(queue_bytes: int | None) -> Iterator[None]:
             handler.setLevel(level)
 
 
+def _one_to_a_block(items: Sequence[Any]) -> Any:
+    """A block takes a millisecond to make, so those of a long list are made by a task, while the first are read."""
+    import ray.data
+
+    rows = [{"item": pickle.dumps(item)} for item in items]
+    if len(rows) <= MADE_AT_ONCE:
+        return ray.data.from_items(rows, override_num_blocks=len(rows))
+    whole = ray.data.from_arrow(pa.Table.from_pylist(rows))
+    return whole.map_batches(lambda table: table, batch_size=None, batch_format="pyarrow", **on_node())
+
+
 def stream(
     unfinished: Callable[[], Sequence[Any]],
     read: Callable[[Any], Iterable[Any]],
@@ -114,9 +125,8 @@ def stream(
         if not (items := unfinished()):
             return
         with _quiet_context(queue_bytes):
-            rows = [{"item": pickle.dumps(item)} for item in items]
-            dataset = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
-                _read,  # type: ignore[arg-type]
+            dataset = _one_to_a_block(items).map_batches(
+                _read,
                 fn_kwargs={"read": read},
                 batch_size=None,
                 batch_format="pyarrow",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from pulmo_ray.base.predictions import Classified, Predictions
 from pulmo_ray.pipelines.runtime.nodes import find_workers, live_nodes
 from pulmo_ray.pipelines.runtime.session import is_running, ray_session
 from pulmo_ray.stats.resampling import Mapper
@@ -23,6 +24,11 @@ def ray_map(work: Callable[[int], Any], blocks: Sequence[int]) -> list[Any]:
     step = -(-len(blocks) // max(2 * sum(node.cpus for node in live_nodes().values()), 8))
     parts = ray.get([task.remote(shared, blocks[start : start + step]) for start in range(0, len(blocks), step)])
     return [result for part in parts for result in part]
+
+
+def cells_of(found: Predictions) -> int:
+    """The work of one replicate."""
+    return len(found) * (len(found.classes) if isinstance(found, Classified) else len(found).bit_length())
 
 
 @contextmanager

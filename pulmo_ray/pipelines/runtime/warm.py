@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-from pulmo_ray.base.errors import PulmoError
+from pulmo_ray.pipelines.runtime.failures import TRIES, unwrapped
 from pulmo_ray.pipelines.runtime.resources import Layout
 from pulmo_ray.pipelines.runtime.session import enter_worker
-from pulmo_ray.pipelines.runtime.stream import TRIES
 
 _AHEAD, _RESTART_TRIES = 4, 20
 
@@ -51,18 +50,18 @@ class WarmPool:
     def __enter__(self) -> Self:
         try:
             self._wait_until_ready()
-        except PulmoError as error:
+        except BaseException:
             self.__exit__()
-            raise error.cause from None  # type: ignore[attr-defined]
+            raise
         return self
 
     def _wait_until_ready(self) -> None:
         import ray
 
         # With retries, a call waits for an actor that is restarting. Without, it fails at once.
-        ray.get(
-            [actor.ready.options(max_task_retries=_RESTART_TRIES).remote() for actor in self._readers + self._actors]
-        )
+        calls = [actor.ready.options(max_task_retries=_RESTART_TRIES) for actor in self._readers + self._actors]
+        with unwrapped():
+            ray.get([call.remote() for call in calls])
 
     def __exit__(self, *_: object) -> None:
         import ray
@@ -75,13 +74,10 @@ class WarmPool:
         import ray
 
         for _ in range(TRIES):
-            try:
-                with suppress(ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
-                    yield from self._pass(unfinished())
-                    return
-                self._wait_until_ready()
-            except PulmoError as error:
-                raise error.cause from None  # type: ignore[attr-defined]
+            with suppress(ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError), unwrapped():
+                yield from self._pass(unfinished())
+                return
+            self._wait_until_ready()
 
     def _pass(self, items: Sequence[Any]) -> Iterator[Any]:
         import ray

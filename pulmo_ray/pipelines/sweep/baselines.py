@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.predictions import OVERALL, Predictions
+from pulmo_ray.base.predictions import Predictions
 from pulmo_ray.cohort.covariates import design_matrix, read_covariates, read_sites
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.pipelines.train.plan import Task
 from pulmo_ray.pipelines.train.results import scored
 from pulmo_ray.stats.baselines import as_outputs, as_scores, blend, linear_scores, within
-from pulmo_ray.stats.comparison import compare
+from pulmo_ray.stats.comparison import compare, overall_rows
 from pulmo_ray.stats.resampling import Resampler, estimate, fold_allowance
 from pulmo_ray.stats.scores import headline_estimate, headline_metric
 
@@ -69,5 +69,5 @@ class Baselines:
         table = pd.DataFrame(rows, ["value", "low", "high"]).T.rename_axis("model")
         table.insert(0, "metric", headline_metric(images))
         tests = compare(models, [headline_metric(images)], resampler, against_first=True)
-        tests = tests[(tests["class"] == OVERALL) & (tests["test"] == "bootstrap")].set_index("b")
+        tests = overall_rows(tests).set_index("b")
         return table.join(tests[["difference", "p", "p_adjusted"]]).reset_index()

@@ -11,10 +11,10 @@ from pulmo_ray.features.ledger import read_ledger
 from pulmo_ray.features.shard import read_shard
 from pulmo_ray.features.store import Store
 from pulmo_ray.mil.model import ensemble, load_model
-from pulmo_ray.pipelines.predict.workers import canvas_of
+from pulmo_ray.pipelines.predict.drawing import by_slide, canvas_of
 from pulmo_ray.pipelines.sweep.standings import Standings
 from pulmo_ray.pipelines.train.results import scored
-from pulmo_ray.report.heatmaps import jpeg, scaled
+from pulmo_ray.report.heatmaps import jpeg
 from pulmo_ray.report.page import Picture, Section
 
 _EACH, _SHOWN_PX = 3, 720
@@ -53,8 +53,7 @@ def case_sections(standings: Standings) -> Iterator[Section]:
             attention = ensemble([load_model(job.task.design, save(fit.part("model")), job.url)], bag_of(shards))[1]
             if attention is None or any(shard.corners is None for shard in shards):
                 continue
-            parts = np.split(scaled(attention), np.cumsum([len(shard.embeddings) for shard in shards])[:-1])
-            shard, scores = max(zip(shards, parts, strict=True), key=lambda pair: pair[1].max())
+            shard, scores = max(zip(shards, by_slide(attention, shards), strict=True), key=lambda pair: pair[1].max())
             canvas, _ = canvas_of(shard, entries[shard.info.slide_id].attempt, np.zeros(0, int), config.cache_gb)
             (image := canvas.overlay(scores)).thumbnail((_SHOWN_PX, _SHOWN_PX))
             pictures.append(Picture("case", f"{shard.info.slide_id}. {caption}", jpeg(image), "jpeg"))

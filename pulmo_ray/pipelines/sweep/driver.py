@@ -3,12 +3,13 @@
 from typing import TYPE_CHECKING
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.outcome import Outcome, summary
 from pulmo_ray.cohort.cohort import Cohort
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.pipelines.runtime.session import one_session
+from pulmo_ray.pipelines.stores import select_shards
 from pulmo_ray.pipelines.sweep.grid import configurations, points_of
-from pulmo_ray.pipelines.train.plan import plan_task, select_shards
+from pulmo_ray.pipelines.train.plan import plan_task
 from pulmo_ray.report.page import Section, write_page
 
 if TYPE_CHECKING:
@@ -17,18 +18,9 @@ if TYPE_CHECKING:
 
 def run(config: SweepConfig) -> Outcome:
     swept = sweep(config)
-    files = {
-        "Leaderboard": "leaderboard.csv",
-        "Predictions": "predictions.csv",
-        "Model": "model",
-        "Report": "report.html",
-    }
-    lines = [
-        *swept.lead,
-        *swept.notes,
-        *(f"{name + ':':13}{storage.join(config.out, file)}" for name, file in files.items()),
-    ]
-    return Outcome("\n".join(lines), swept.leaderboard, swept.failures)
+    names = ("leaderboard.csv", "predictions.csv", "model", "report.html")
+    files = {name.partition(".")[0]: storage.join(config.out, name) for name in names}
+    return Outcome(summary(swept.lead + swept.notes, **files), swept.leaderboard, swept.failures)
 
 
 def sweep(config: SweepConfig, only: set[str] | None = None, split_as: Cohort | None = None) -> "Swept":

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.predictions import OVERALL, Classified, Predictions
+from pulmo_ray.base.predictions import Classified, Predictions
 from pulmo_ray.base.tables import read_table, write_csv
 from pulmo_ray.config.stats import EvaluateConfig
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.pipelines.evaluate import evaluation
-from pulmo_ray.pipelines.runtime.tasks import mapper
+from pulmo_ray.pipelines.runtime.tasks import cells_of, mapper
 from pulmo_ray.pipelines.sweep.baselines import Baselines
 from pulmo_ray.pipelines.sweep.cases import case_sections
 from pulmo_ray.pipelines.sweep.standings import Standings
@@ -18,7 +18,7 @@ from pulmo_ray.pipelines.train.results import scored, write_cohort, write_ensemb
 from pulmo_ray.report import sweep as report
 from pulmo_ray.report.methods import training_text
 from pulmo_ray.report.page import Section
-from pulmo_ray.stats.comparison import COLUMNS, compare
+from pulmo_ray.stats.comparison import COLUMNS, compare, overall_rows
 from pulmo_ray.stats.resampling import Resampler
 from pulmo_ray.stats.scores import headline_estimate, headline_metric, over_folds
 
@@ -50,8 +50,7 @@ def write_results(standings: Standings, baselines: Baselines, config: SweepConfi
         write_csv(storage.join(config.out, path), found.frame())
 
     metrics = report.PAPER_METRICS if isinstance(selected, Classified) else (headline_metric(selected),)
-    width = len(task.cohort.classes) or len(selected).bit_length()
-    with mapper(len(names) * len(selected) * width * len(metrics) * config.permutations, config.address) as share:
+    with mapper(len(names) * cells_of(selected) * len(metrics) * config.permutations, config.address) as share:
         resampler = Resampler(config.resamples, config.permutations, config.seed, map=share)
         tests = compare(tested, metrics, resampler, against_first=True) if names[1:] else pd.DataFrame(columns=COLUMNS)
         tables = {
@@ -105,9 +104,7 @@ def _leaderboard(
     standings: Standings, tested: dict[str, Predictions], tests: pd.DataFrame, resampler: Resampler
 ) -> pd.DataFrame:
     means, metric = standings.means(), headline_metric(standings.task.truth)
-    main = tests[(tests["metric"] == metric) & (tests["class"] == OVERALL) & (tests["test"] == "bootstrap")].set_index(
-        "b"
-    )
+    main = overall_rows(tests[tests["metric"] == metric]).set_index("b")
     names = [*tested, *(name for name in standings.grid if name not in tested)]
     table = pd.DataFrame([standings.grid[name].facts for name in names], names)
     scores = {name: headline_estimate(found, resampler) for name, found in tested.items()}

@@ -1,9 +1,6 @@
 """Which trials are run, how they went, and what is chosen from them. Test rows decide nothing here."""
 
 import math
-import shutil
-import sys
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,13 +11,11 @@ import pandas as pd
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.config.train import SweepConfig
-from pulmo_ray.mil.progress import Epoch, Progress
+from pulmo_ray.mil.progress import Progress
 from pulmo_ray.pipelines.sweep.grid import Configuration
+from pulmo_ray.pipelines.sweep.monitor import Monitor, log_trial
 from pulmo_ray.pipelines.sweep.trials import Result, Trial, trials_of
 from pulmo_ray.pipelines.sweep.tuner import run_trials
-from pulmo_ray.report.board import Board
-
-_LOG_EVERY_S = 30
 
 
 class Standings:
@@ -33,8 +28,6 @@ class Standings:
         self.results: dict[tuple[str, int], Result] = {}
         self.failures: dict[tuple[str, int], str] = {}
         self.pruned: set[tuple[str, int]] = set()
-        self.ran = self._left = self._drawn = 0
-        self._due = time.monotonic() + _LOG_EVERY_S * (not sys.stderr.isatty())
 
     def _unfinished(self, trials: list[Trial]) -> list[Trial]:
         """Takes in the results of the others."""
@@ -58,40 +51,20 @@ class Standings:
                 self.results[key] = replace(self.results[key], seconds=self.results[key].seconds + early[key].seconds)
 
     def _train(self, trials: list[Trial]) -> None:
+        monitor = Monitor(len(trials), self.task.folds, self.means)
+
+        def ended(trial: Trial, failure: str) -> None:
+            monitor.ended += 1
+            if not failure and (result := trial.read()):
+                self.results[trial.name, trial.fold] = result
+                log_trial(self.config.out, self.grid[trial.name], trial, result)
+            else:
+                self.failures[trial.name, trial.fold] = failure or "its result was not saved"
+                monitor.failed += 1
+
         if trials:
-            self._left = len(trials)
-            run_trials(trials, self.grid, self.config, self._ended, self._show)
-            self._drawn = 0
-
-    def _ended(self, trial: Trial, failure: str) -> None:
-        self.ran, self._left = self.ran + 1, self._left - 1
-        if not failure and (result := trial.read()):
-            self.results[trial.name, trial.fold] = result
-            with Board(
-                storage.join(self.config.out, "tensorboard"), f"{self.grid[trial.name].slug}/fold_{trial.fold}"
-            ) as board:
-                for step, epoch in enumerate(Epoch(*row) for row in result.history):  # type: ignore[arg-type]
-                    board.scalars({name: getattr(epoch, name) for name in Epoch._fields[2:]}, step)
-                facts = self.grid[trial.name].facts | {"fold": trial.fold}
-                options = trial.job.task.options.model_dump(exclude_none=True)
-                board.hyperparameters(options | facts, {"validation": result.validation, "loss": result.loss})
-        else:
-            self.failures[trial.name, trial.fold] = failure or "its result was not saved"
-
-    def _show(self) -> None:
-        """Redrawn in place on a terminal. In a log, such as a job's, it is added every half minute."""
-        is_live = sys.stderr.isatty()
-        if time.monotonic() < self._due:
-            return
-        self._due, (columns, rows) = time.monotonic() + (1 if is_live else _LOG_EVERY_S), shutil.get_terminal_size()
-        table = self.means().head(max(rows - 4, 3) if is_live else 3)
-        lines = [f"sweep: {self.ran:,} trials ended, {self._left:,} left, {len(self.failures):,} failed"]
-        lines += ["  validation  folds  configuration"] * bool(len(table))
-        lines += [f"  {r.validation:10.3f}  {r.folds:2}/{self.task.folds:<2}  {r.Index}" for r in table.itertuples()]
-        if is_live:
-            lines = [line[: columns - 1] for line in lines]
-        print(f"\x1b[{self._drawn}F\x1b[J" * bool(self._drawn) + "\n".join(lines), file=sys.stderr, flush=True)
-        self._drawn = len(lines) * is_live
+            run_trials(trials, self.grid, self.config, ended, monitor.show)
+            monitor.close()
 
     def _ranked(self, fold: int) -> list[str]:
         names = [name for name in self.grid if (name, fold) in self.results and (name, fold) not in self.pruned]

@@ -11,11 +11,10 @@ import numpy as np
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.mil.registry import AGGREGATORS
-from pulmo_ray.pipelines.runtime.groups import crashed
+from pulmo_ray.pipelines.runtime.failures import TRIES, crashed
 from pulmo_ray.pipelines.runtime.nodes import attempts, find_workers
 from pulmo_ray.pipelines.runtime.paths import require_visible
 from pulmo_ray.pipelines.runtime.session import environment, ray_session
-from pulmo_ray.pipelines.runtime.stream import TRIES
 from pulmo_ray.pipelines.sweep.grid import Configuration
 from pulmo_ray.pipelines.sweep.trials import Trial
 from pulmo_ray.pipelines.train.folds import placed

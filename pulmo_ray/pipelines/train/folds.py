@@ -15,7 +15,7 @@ from pulmo_ray.mil.fit import FoldTask
 from pulmo_ray.mil.model import Model
 from pulmo_ray.mil.objectives import BINS
 from pulmo_ray.mil.progress import Progress
-from pulmo_ray.pipelines.runtime.nodes import find_workers
+from pulmo_ray.pipelines.runtime.nodes import find_workers, this_node
 from pulmo_ray.pipelines.runtime.paths import require_visible
 from pulmo_ray.pipelines.runtime.progress import progress_bar
 from pulmo_ray.pipelines.runtime.session import ray_session
@@ -51,10 +51,8 @@ def jobs_of(plan: Plan, out: str) -> list[FoldJob]:
 
 def placed(plan: Plan, device: str) -> Callable[[FoldJob], FoldJob]:
     """What makes a job ready to be sent to the running Ray."""
-    import ray
-
     released = Shipment.of([plan.released], digest(plan.released)) if plan.released else None
-    return partial(replace, device=device, home=ray.get_runtime_context().get_node_id(), released=released)
+    return partial(replace, device=device, home=this_node(), released=released)
 
 
 def fit_folds(plan: Plan, config: TrainConfig) -> list[Progress]:

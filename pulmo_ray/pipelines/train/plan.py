@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from pulmo_ray.base import storage
 from pulmo_ray.base.documents import key_for
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.predictions import Classified, Predictions, Survival, positive_class
@@ -16,12 +15,13 @@ from pulmo_ray.base.storage import File
 from pulmo_ray.cohort.cohort import Cohort, build_cohort
 from pulmo_ray.cohort.exposure import TRANSDUCTIVE, is_transductive
 from pulmo_ray.config.train import FitOptions, TaskOptions, TrainConfig
-from pulmo_ray.encoders.resolve import is_folder, resolve_encoders, store_name
+from pulmo_ray.encoders.resolve import store_name
 from pulmo_ray.features.bags import Bags, usable_shards
 from pulmo_ray.features.provenance import read_provenance
 from pulmo_ray.features.shard import read_width
 from pulmo_ray.features.store import Store
 from pulmo_ray.mil.registry import AGGREGATORS, find_aggregator, parse_settings
+from pulmo_ray.pipelines.stores import select_shards
 
 
 @dataclass(frozen=True)
@@ -104,20 +104,6 @@ def plan_run(config: TrainConfig) -> Plan:
 
 def fit_options(config: TaskOptions, **changes: Any) -> FitOptions:
     return FitOptions.parse(config.model_dump(include=set(FitOptions.model_fields)) | changes)
-
-
-def select_shards(url: str, encoders: list[str], only: set[str] | None = None) -> dict[str, dict[str, File]]:
-    """Of the encoders named, as `extract` takes them or as the store has them; or else of all."""
-    store = Store(url)
-    found = store.select(None)
-
-    def stored(name: str) -> str:
-        is_path = is_folder(name) and name not in found and (storage.is_remote(name) or Path(name).is_dir())
-        return resolve_encoders([name])[0].spec.name if is_path else store_name(name)
-
-    names = [stored(name) for name in encoders]
-    found = {name: found.get(name) or store.select(name)[name] for name in names} or found
-    return {name: {s: file for s, file in files.items() if only is None or s in only} for name, files in found.items()}
 
 
 def plan_task(config: TaskOptions, shards: dict[str, dict[str, File]], split_as: Cohort | None = None) -> Task:

@@ -10,7 +10,7 @@ import pandas as pd
 from safetensors.torch import save
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.outcome import Outcome, summary
 from pulmo_ray.base.predictions import Classified, Predictions
 from pulmo_ray.base.tables import write_csv
 from pulmo_ray.cohort.splits import split_table
@@ -102,7 +102,7 @@ def write_results(plan: Plan, fits: list[Progress], config: TrainConfig) -> Outc
     history = [{"fold": fold, **epoch._asdict()} for fold, fit in enumerate(fits) for epoch in fit.history]
     write_csv(storage.join(config.out, "metrics.csv"), metrics)
     write_csv(storage.join(config.out, "history.csv"), pd.DataFrame(history))
-    files = [f"{name.capitalize() + ':':13}{storage.join(config.out, name)}.csv" for name in ("predictions", "metrics")]
-    files += [f"Unmatched:   {storage.join(config.out, 'unmatched.csv')}"] * bool(len(plan.task.cohort.unmatched))
+    names = ["predictions", "metrics", *["unmatched"] * bool(len(plan.task.cohort.unmatched))]
+    files = {name: storage.join(config.out, f"{name}.csv") for name in names}
     lead = f"{plan.aggregator} on {plan.features.recipe.encoder}: {headline_text(metrics)}"
-    return Outcome("\n".join([lead, *notes, *files, f"Model:       {storage.join(config.out, 'model')}"]), metrics)
+    return Outcome(summary([lead, *notes], **files, model=storage.join(config.out, "model")), metrics)

@@ -12,15 +12,14 @@ import torch
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.devices import prepare_process
-from pulmo_ray.base.errors import PulmoError
 from pulmo_ray.features.bags import Bags
 from pulmo_ray.mil.fit import Fit, FoldTask
 from pulmo_ray.mil.progress import Progress
-from pulmo_ray.pipelines.runtime.groups import crashed, run_group
-from pulmo_ray.pipelines.runtime.nodes import Workers
+from pulmo_ray.pipelines.runtime.failures import TRIES, abandon, crashed, unwrapped
+from pulmo_ray.pipelines.runtime.groups import run_group
+from pulmo_ray.pipelines.runtime.nodes import Workers, on_node, this_node
 from pulmo_ray.pipelines.runtime.session import enter_worker
 from pulmo_ray.pipelines.runtime.shipping import Shipment
-from pulmo_ray.pipelines.runtime.stream import TRIES
 
 # A thread more pays only on bags of about this many bytes for each.
 _BYTES_PER_THREAD = 2**20
@@ -44,15 +43,14 @@ class FoldJob:
 
     def at_home(self, call: Callable[..., Any], *arguments: Any) -> Any:
         import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        if self.home is None or storage.is_remote(self.url) or self.home == ray.get_runtime_context().get_node_id():
+        if self.home is None or storage.is_remote(self.url) or self.home == this_node():
             return call(*arguments)
-        there = NodeAffinitySchedulingStrategy(self.home, soft=False)
-        return ray.get(ray.remote(lambda: call(*arguments)).options(num_cpus=0, scheduling_strategy=there).remote())
+        with unwrapped():
+            return ray.get(ray.remote(**on_node(self.home))(lambda: call(*arguments)).remote())
 
     def load(self) -> Progress | None:
-        return Progress.from_bytes(self.at_home(storage.read_if_there, self.url), self.key)
+        return Progress.from_bytes(self.at_home(storage.read_if_there, self.url), self.key, self.url)
 
     def finished(self) -> Progress | None:
         progress = self.load()
@@ -120,15 +118,13 @@ def side_by_side(jobs: list[FoldJob], workers: Workers, bag_bytes: np.ndarray) -
             [ended], _ = ray.wait(list(running))
             job = running.pop(ended)
             try:
-                ray.get(ended)
-            except PulmoError as error:
-                raise error.cause from None  # type: ignore[attr-defined]
+                with unwrapped():
+                    ray.get(ended)
             except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError) as error:
                 raise crashed(f"Fold {job.task.fold}", error) from error
             yield
     finally:
-        for reference in running:
-            ray.cancel(reference, force=True)
+        abandon(list(running))
 
 
 def data_parallel(jobs: list[FoldJob], workers: Workers, count: int) -> Iterator[None]:

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.stats.comparison import exchanged
 from pulmo_ray.stats.metrics import ratio
+from pulmo_ray.stats.permutation import exchanged
 from pulmo_ray.stats.readers.models import Row
 from pulmo_ray.stats.readers.reads import CONDITIONS
 from pulmo_ray.stats.resampling import Resampler, Z, estimate, permutation_p, variance

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.base.tables import Table, fold_spelling, is_missing, key_of, one_spelling, read_table
+from pulmo_ray.base.spelling import fold_spelling, is_missing, key_of, one_spelling
+from pulmo_ray.base.tables import Table, read_table
 
 MAX_READS, MAX_STRATA = 500_000, 50
 CONDITIONS = ("unassisted", "assisted")

@@ -1,0 +1,32 @@
+"""How often work on Ray is tried, and what users are told when it fails."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pulmo_ray.base.errors import OutageError, PulmoError
+
+TRIES = 3
+CRASHED = f"its worker crashed {TRIES} times while on this slide (a fault in a decoder, or too little memory)"
+
+
+def crashed(what: str, error: BaseException | str) -> OutageError:
+    cause = str(error).strip().splitlines()[-1]
+    return OutageError(f"{what} failed ({cause}). Finished work is kept; run again to resume.")
+
+
+@contextmanager
+def unwrapped() -> Iterator[None]:
+    """Ray raises a worker's error as a subclass of it whose message is a whole traceback."""
+    try:
+        yield
+    except PulmoError as error:
+        raise getattr(error, "cause", error) from None
+
+
+def abandon(tasks: list[Any]) -> None:
+    """Stop those that still run. Cancelling a task that has just ended can abort the driver, in Ray's C++ core."""
+    import ray
+
+    for task in ray.wait(tasks, num_returns=len(tasks), timeout=0, fetch_local=False)[1] if tasks else ():
+        ray.cancel(task, force=True)
