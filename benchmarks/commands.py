@@ -1,11 +1,15 @@
-"""Every command, from the shell and from Python, on a small input and on one ten times as large.
+"""Every command, from the shell, from Python and as a job, on a small input and on one ten times as large.
 
 The encoder is a one-block ViT, so that all but the encoding shows. The Python calls share one process and one Ray.
+The jobs go through `ray job submit` to an autoscaling cluster, whose one worker node the first of them starts.
 """
 
 import argparse
+import os
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +24,7 @@ from pulmo_ray.config.verbs import VERBS
 from pulmo_ray.mil.aggregators.abmil import Abmil
 from pulmo_ray.pipelines.runtime.session import one_session
 from pulmo_ray.slides.generate import generate_cohort
+from tests.autoscaling import autoscaling
 from tests.support import random_classified, reader_study, save_timm_folder
 
 Calls = dict[str, tuple[list[Any], dict[str, Any]]]
@@ -61,28 +66,42 @@ def calls(root: Path, out: Path) -> Calls:
     }
 
 
+def from_shell(command: str, first: list[Any], options: dict[str, Any], cluster: Any = None) -> None:
+    line = [*PULMO, *command.split(), *first, *(f"{flag(name)}={value}" for name, value in options.items())]
+    if cluster is None:
+        timed(line)
+    elif "succeeded" not in (log := cluster.submit(*line).communicate()[0]):
+        raise RuntimeError(log)
+
+
+def from_python(command: str, first: list[Any], options: dict[str, Any]) -> None:
+    name = next(verb.name for verb in VERBS if verb.command == command)
+    getattr(pulmo_ray, name)(first if first[1:] else first[0], **options)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="commands to time, with those that they build on; default: all")
-    only, verbs = parser.parse_args().only, {verb.command: verb for verb in VERBS}
-    seconds: dict[str, list[float]] = {}
+    only, seconds = parser.parse_args().only, dict[str, list[float]]()
     with tempfile.TemporaryDirectory() as scratch:
         roots = [Path(scratch, str(scale)) for scale in (1, 10)]
+
+        def time_all(way: str, call: Callable[..., None]) -> None:
+            for root in roots:
+                for command, (first, options) in calls(root, root / way).items():
+                    if command in (only or [command]):
+                        started = time.perf_counter()
+                        call(command, first, options | {"out": root / way / command})
+                        seconds.setdefault(command, []).append(time.perf_counter() - started)
+
         for root in roots:
             inputs(root, int(root.name))
-            for command, (first, options) in calls(root, root / "shell").items():
-                if command in (only or [command]):
-                    flags = [f"{flag(name)}={value}" for name, value in options.items()]
-                    line = [*PULMO, *command.split(), *first, *flags, "--out", root / "shell" / command]
-                    seconds.setdefault(command, []).append(timed(line)[0])
+        time_all("shell", from_shell)
         with one_session():
-            for root in roots:
-                for command, (first, options) in calls(root, root / "python").items():
-                    if command in (only or [command]):
-                        started, function = time.perf_counter(), getattr(pulmo_ray, verbs[command].name)
-                        function(first if first[1:] else first[0], **options, out=root / "python" / command)
-                        seconds[command].append(time.perf_counter() - started)
-    print_row("Seconds", "Shell, small", "Shell, large", "Python, small", "Python, large")
+            time_all("python", from_python)
+        with autoscaling({"cpu": ({"CPU": len(os.sched_getaffinity(0))}, 1)}, idle_minutes=60) as cluster:
+            time_all("job", partial(from_shell, cluster=cluster))
+    print_row("Seconds", *(f"{way}, {size}" for way in ("Shell", "Python", "Job") for size in ("small", "large")))
     for command, row in seconds.items():
         print_row(f"`{command}`", *row)
     for command in (["--help"], ["list"], ["doctor", "--offline"]):

@@ -1,22 +1,23 @@
-"""A study with pretraining through the Jobs API, on autoscaled nodes, with everything in a bucket."""
+"""A study with pretraining through the Jobs API, on autoscaled nodes that share nothing but a bucket."""
 
-import io
 import time
 from contextlib import suppress
 
-import pandas as pd
 import psutil
 import pytest
 
 from pulmo_ray.base import storage
 from pulmo_ray.slides.generate import generate_cohort
+from tests import s3
 from tests.autoscaling import autoscaling
+from tests.support import make_slide
 
 pytestmark = pytest.mark.accept
 STUDY = """
 cohorts:
   development: {{slides: cohort/slides, labels: cohort/labels.csv}}
-pretrain: {{slides: archive/slides, encoder: {tiny}, steps: 60, batch: 8, prototypes: 64, workers: 2}}
+  other: {{slides: other/slides, labels: other/labels.csv}}
+pretrain: {{slides: archive/slides, encoder: {tiny}, steps: 150, batch: 8, prototypes: 64, workers: 2}}
 aggregators: [mean, abmil]
 precision: fp32
 tasks:
@@ -37,15 +38,16 @@ def remove_busiest(cluster, marker):
     return False
 
 
-def test_the_results_are_the_same_with_nodes_removed(bucket, tiny):
+def test_the_results_are_the_same_with_nodes_removed(bucket, tiny, cohort):
     generate_cohort(f"{bucket}/cohort", 24, 40)
+    generate_cohort(f"{bucket}/other", 6, 20, seed=2)
     generate_cohort(f"{bucket}/made", 3, 40, seed=1)
     for number, file in enumerate(storage.list_files(f"{bucket}/made/slides")):
         storage.write(f"{bucket}/archive/slides/A{number}.svs", storage.read(file.url))
-    storage.write(study := f"{bucket}/study.yaml", STUDY.format(tiny=tiny).encode())
     # Once a stage has written this, a node that is working on it is removed.
-    stages = {"events.out": "RayTrainWorker", ".parquet": "MapWorker", "trials/": "ray::Resource"}
-    with autoscaling({"cpu": ({"CPU": 1}, 2)}) as cluster:
+    stages = {"checkpoint.safetensors": "RayTrainWorker", ".parquet": "MapWorker", "trials/": "ray::Resource"}
+    with autoscaling({"cpu": ({"CPU": 1}, 2)}, head_files=[tiny, cohort]) as cluster:
+        storage.write(study := f"{bucket}/study.yaml", STUDY.format(tiny=f"{cluster.disk}/tiny").encode())
         for out, left in [("whole", {}), ("broken", dict(stages))]:
             started, most = time.monotonic(), 0
             job = cluster.submit("pulmo", "run", study, "--out", f"{bucket}/{out}")
@@ -57,14 +59,27 @@ def test_the_results_are_the_same_with_nodes_removed(bucket, tiny):
                 time.sleep(0.5)
             print(log := job.stdout.read(), f"{out}: {time.monotonic() - started:.0f} s, on up to {most} workers")
             assert job.returncode == 0 and most == 2 and not left and "Traceback" not in log
-        failing = cluster.submit("pulmo", "run", f"{bucket}/absent.yaml")
-        assert "no such file" in failing.communicate()[0] and failing.returncode
+            assert "(raylet)" not in log and ("A node was lost" in log) == (out == "broken")
+            for secret in (cluster.env["RAY_AUTH_TOKEN"], s3.SECRET):
+                assert secret not in log
+                assert not any(secret.encode() in storage.read(f.url) for f in storage.list_files(f"{bucket}/{out}"))
+        failing = cluster.submit("pulmo", "check", f"{cluster.disk}/{cohort.name}/slides", "--out", f"{bucket}/check")
+        print(log := failing.communicate()[0])
+        assert "Not every node of the cluster can see" in log and "exit code 2" in log and failing.returncode
         deadline = time.monotonic() + 120
         while cluster.workers():
             assert time.monotonic() < deadline, "the workers leave"
             time.sleep(1)
-    whole, broken = (
-        pd.read_csv(io.BytesIO(storage.read(f"{bucket}/{out}/tasks/pattern/predictions.csv")))
-        for out in ("whole", "broken")
-    )
-    pd.testing.assert_frame_equal(whole, broken, check_exact=True)
+    for name in ("predictions.csv", "external/other/predictions.csv"):
+        whole, broken = (storage.read(f"{bucket}/{out}/tasks/pattern/{name}") for out in ("whole", "broken"))
+        assert whole == broken and whole.count(b"\n") > 6
+
+
+def test_a_node_that_is_lost_with_the_last_slide_does_not_count_against_it(tiny, tmp_path):
+    slide = make_slide(tmp_path / "a.svs", tiles=200)
+    with autoscaling({"cpu": ({"CPU": 1}, 1)}) as cluster:
+        job = cluster.submit("pulmo", "extract", slide, "--encoder", tiny, "--out", tmp_path / "store")
+        while not remove_busiest(cluster, "ray::MapBatches(_read)"):
+            assert job.poll() is None
+            time.sleep(0.05)
+        assert "slides: 1 done" in job.communicate()[0]

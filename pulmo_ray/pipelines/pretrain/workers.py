@@ -85,6 +85,9 @@ def _follow(news: Any, config: PretrainConfig) -> tuple[list[dict[str, float]], 
                     board.scalars({name: value for name, value in row.items() if name != "step"}, step)
                 rows[step] = row
                 bar.set_postfix_str(f"loss {row['loss']:.3f}, {row['tiles_per_s']:,.1f} tiles/s", refresh=False)
+            if len(message) != 1:  # A start, with the rows so far. The rate counts from here.
+                bar.n = bar.last_print_n = max(rows, default=0)
+                bar.unpause()
             bar.update(max(rows, default=0) - bar.n)
             board.share()
     return list(rows.values()), files

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from pulmo_ray.base.errors import InputError
@@ -13,6 +14,7 @@ from pulmo_ray.pipelines.runtime.session import is_private
 _ANSWER_S, _BY_HAND_S, _REMIND_S = 15, 60, 60
 # Spot capacity comes and goes, but a quota or a wrong image stays.
 _LAUNCHING_S = 1800
+_GIVEN_UP_S = 180
 
 
 @dataclass(frozen=True)
@@ -96,10 +98,18 @@ def _obtain(resource: str, patience: float) -> bool:
         ray.util.remove_placement_group(request)
 
 
+@cache
+def _can_add_gpu(session: str) -> bool:
+    """Asked once, since an answer takes seconds."""
+    return _is_elastic() and _obtain("GPU", 0)
+
+
 def find_workers(device: str) -> Workers:
     """Settle the device, and wait for a first node that has it. auto takes GPUs if the cluster has or can add any."""
+    import ray
+
     if device == "auto":
-        device = "cuda" if _has("GPU") or (_is_elastic() and _obtain("GPU", 0)) else "cpu"
+        device = "cuda" if _has("GPU") or _can_add_gpu(ray.get_runtime_context().get_session_name()) else "cpu"
     resource = "GPU" if device == "cuda" else "CPU"
     if not _has(resource):
         if is_private():
@@ -112,13 +122,21 @@ def find_workers(device: str) -> Workers:
     return Workers(device, [node for node in live_nodes().values() if node.cpus], _is_elastic())
 
 
-def attempts() -> Iterator[None]:
-    """Yields once, and again after each pass in which a node was lost, so that no loss counts against the work."""
+def _lost_nodes(ask: bool) -> int:
+    """Ray takes half a minute to give a node up, and a task's retries run out sooner. To `ask` each waits for that."""
     import ray
 
+    if ask and not is_private():
+        answers = [ray.remote(**on_node(name))(lambda: None).remote() for name in live_nodes()]
+        ray.wait(answers, num_returns=len(answers), timeout=_GIVEN_UP_S)
+    return sum(not node["Alive"] for node in ray.nodes())
+
+
+def attempts() -> Iterator[bool]:
+    """Yields once, and again after each pass in which a node was lost, so that no loss counts against the work."""
     lost = -1
-    while lost < (lost := sum(not node["Alive"] for node in ray.nodes())):
-        yield
+    while lost < (lost := _lost_nodes(ask=lost >= 0)):
+        yield True
 
 
 def this_node() -> str:

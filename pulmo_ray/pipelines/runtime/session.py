@@ -12,6 +12,7 @@ from typing import Any
 from pulmo_ray.base.cache import cache_home
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.native_output import overheard
+from pulmo_ray.base.outcome import say
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -91,6 +92,15 @@ def environment(values: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+def _relay(notice: dict[str, Any], **_: Any) -> None:
+    """Ray would print its notices among the results. Retries, and our own question about GPUs, are no news."""
+    for line in notice["lines"]:
+        if "has been marked dead" in line:
+            say("A node was lost. Its work will be done again.")
+        elif not any(routine in line for routine in ("retries remaining", "infeasible resource requests")):
+            say("Ray: " + line.partition("\n")[0])
+
+
 @contextmanager
 def _started(address: str | None, private_options: dict[str, Any]) -> Iterator[None]:
     global _private
@@ -100,7 +110,7 @@ def _started(address: str | None, private_options: dict[str, Any]) -> Iterator[N
         raise InputError(f"--address {address}: give the head's host:port, or send the command with `ray job submit`.")
     with environment(private_environment() if private else _QUIET), overheard():
         import ray
-        from ray._private import ray_constants
+        from ray._private import ray_constants, worker
 
         # Ray reads the loopback variable when it is first imported, which the user may have done already.
         ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(_REACHABLE, sys.platform == "linux")
@@ -113,13 +123,14 @@ def _started(address: str | None, private_options: dict[str, Any]) -> Iterator[N
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             cause = str(error).partition("\n")[0]
             raise InputError(f"Cannot join or start Ray ({address or 'local'}): {cause}") from error
-    _private = private
+    _private, printer, worker.print_to_stdstream = private, worker.print_to_stdstream, _relay  # type: ignore[assignment]
     try:
         with environment(_QUIET):
             yield
     finally:
         _private = False
         ray.shutdown()
+        worker.print_to_stdstream = printer
 
 
 @contextmanager

@@ -121,9 +121,8 @@ def stream(
     """The messages of every unfinished item, as they come. What is unfinished afterwards has crashed every time."""
     import ray.data
 
-    for _ in attempts():
-        if not (items := unfinished()):
-            return
+    passes = attempts()
+    while len(items := unfinished()) > 0 and next(passes, False):
         with _quiet_context(queue_bytes):
             dataset = _one_to_a_block(items).map_batches(
                 _read,

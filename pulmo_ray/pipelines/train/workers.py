@@ -17,7 +17,7 @@ from pulmo_ray.mil.fit import Fit, FoldTask
 from pulmo_ray.mil.progress import Progress
 from pulmo_ray.pipelines.runtime.failures import TRIES, abandon, crashed, unwrapped
 from pulmo_ray.pipelines.runtime.groups import run_group
-from pulmo_ray.pipelines.runtime.nodes import Workers, on_node, this_node
+from pulmo_ray.pipelines.runtime.nodes import Workers, attempts, on_node, this_node
 from pulmo_ray.pipelines.runtime.session import enter_worker
 from pulmo_ray.pipelines.runtime.shipping import Shipment
 
@@ -110,19 +110,23 @@ def side_by_side(jobs: list[FoldJob], workers: Workers, bag_bytes: np.ndarray) -
     booked = int(100 / math.ceil(len(jobs) / cpus)) / 100 if is_crowded else threads
     task = ray.remote(num_cpus=booked, num_gpus=gpus, max_retries=TRIES - 1)(_fit_quietly)
     waiting, running, most = list(jobs), dict[Any, FoldJob](), workers_worth_starting(jobs, bag_bytes)
+    passes, failures = {job.url: attempts() for job in jobs}, dict[str, Exception]()
     try:
         while waiting or running:
             while waiting and len(running) < most:
-                running[task.remote(waiting[0], threads)] = waiting[0]
-                del waiting[0]
+                if not next(passes[(job := waiting.pop(0)).url], False):
+                    raise crashed(f"Fold {job.task.fold}", failures[job.url])
+                running[task.remote(job, threads)] = job
             [ended], _ = ray.wait(list(running))
             job = running.pop(ended)
             try:
                 with unwrapped():
                     ray.get(ended)
-            except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError) as error:
-                raise crashed(f"Fold {job.task.fold}", error) from error
-            yield
+            except ray.exceptions.RayError as error:
+                failures[job.url] = error
+                waiting.insert(0, job)
+            else:
+                yield
     finally:
         abandon(list(running))
 
