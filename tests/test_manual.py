@@ -65,7 +65,7 @@ def test_the_documented_commands_run(cluster, pulmo, tiny, tmp_path, monkeypatch
         pulmo(*shlex.split(line, comments=True)[1:])
     [program] = blocks("python")
     exec(program, names := {})
-    assert "Macro AUC" in names["result"].summary
+    assert ": AUC " in names["result"].summary
 
 
 def test_links_lead_somewhere():

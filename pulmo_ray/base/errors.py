@@ -36,3 +36,8 @@ def some(items: Iterable[object], limit: int = 5) -> str:
     texts = [str(item) for item in items]
     more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + more
+
+
+def many(count: int, one: str, more: str = "") -> str:
+    """A count with its noun, and with any verb that must agree: `many(n, "slide has", "slides have")`."""
+    return f"1 {one}" if count == 1 else f"{count:,} {more or one + 's'}"

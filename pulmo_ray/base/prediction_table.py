@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, many, some
 from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, doubts, find_column, patient_ids
 from pulmo_ray.base.predictions import MAX_CLASSES, MAX_FOLDS, MAX_ROWS, OVERALL, Classified, Survival
 from pulmo_ray.base.spelling import fold_spelling, is_missing, one_spelling
@@ -30,7 +30,7 @@ def read_predictions(url: str, patient_col: str | None = None) -> tuple[Classifi
         unknown &= _codes(table.cells[truths[0]], classes) < 0
     if unknown.all():
         raise InputError(f"{url}: no row has its {' and '.join(truths)}.")
-    notes = [f"Left out {unknown.sum():,} rows without {' or '.join(truths)}."] if unknown.any() else []
+    notes = [f"Left out {many(unknown.sum(), 'row')} without {' or '.join(truths)}."] if unknown.any() else []
     table = table.rows(~unknown)
 
     id_column = table.find("sample_id", *SLIDE_COLUMNS) or find_column(table, patient_col, PATIENT_COLUMNS)

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.errors import InputError, suggest
+from pulmo_ray.base.errors import InputError, many, suggest
 from pulmo_ray.base.spelling import is_missing, key_of, one_spelling
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -55,7 +55,7 @@ class Table:
         """Stop at the first bad row, naming it and its value."""
         rows = self.cells.index[np.asarray(bad)]
         if len(rows):
-            others = f" ({len(rows) - 1} more rows are like it)" if len(rows) > 1 else ""
+            others = f" ({many(len(rows) - 1, 'more row is', 'more rows are')} like it)" if len(rows) > 1 else ""
             value = self.cells.at[rows[0], column]
             raise InputError(f"{self.url}, row {rows[0]}: {column} is '{value}'{others}: {problem}.")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, many, some
 from pulmo_ray.base.names import PATH_COLUMNS, slide_id_of
 from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, patient_ids
 from pulmo_ray.base.records import Seen
@@ -116,7 +116,7 @@ def is_transductive(
             exposed.add(patient)
     if exposed and not options.transductive:
         raise InputError(
-            f"{encoder} was pretrained on slides of {len(exposed):,} patients who would be tested: "
+            f"{encoder} was pretrained on slides of {many(len(exposed), 'patient')} who would be tested: "
             f"{some(sorted(exposed), 3)}. Pretrain with --exclude, or accept that with --transductive."
         )
     return bool(exposed)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.errors import some
+from pulmo_ray.base.errors import many, some
 from pulmo_ray.cohort.labels import read_labels, site_of
 from pulmo_ray.cohort.samples import conflicts, match_slides
 from pulmo_ray.config.cohort import LabelOptions
@@ -42,8 +42,8 @@ class LabelCheck:
             yield (
                 "conflict",
                 (
-                    f"Conflicting labels within {mixed.sum()} patients: {some(mixed.index[mixed])}. That is right "
-                    "only if the label is of the slide."
+                    f"Conflicting labels within {many(mixed.sum(), 'patient')}: {some(mixed.index[mixed])}. That is "
+                    "right only if the label is of the slide."
                 ),
             )
         sources = {

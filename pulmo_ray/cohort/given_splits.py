@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, many, some
 from pulmo_ray.base.names import base_name
 from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS
 from pulmo_ray.base.spelling import fold_spelling, is_missing, key_of
@@ -45,8 +45,8 @@ def read_splits(samples: pd.DataFrame, options: SplitOptions, ids: IdOptions) ->
         spread = rows["role"].groupby(rows["sample"].map(samples["patient_id"])).nunique()
         if len(shared := spread.index[spread > 1]):
             raise InputError(
-                f"{url}: in fold {number}, {len(shared)} patients are in more than one of train, val and test, which "
-                f"leaks: {some(shared)}. Split by patient, or leave out --splits."
+                f"{url}: in fold {number}, {many(len(shared), 'patient is', 'patients are')} in more than one of "
+                f"train, val and test, which leaks: {some(shared)}. Split by patient, or leave out --splits."
             )
         roles = rows.set_index("sample")["role"]
         roles = roles if any(role == "test" for _, role in fold.roles) else roles.replace("val", "test")
@@ -55,8 +55,12 @@ def read_splits(samples: pd.DataFrame, options: SplitOptions, ids: IdOptions) ->
         parts.append(with_validation(samples, roles, number, options.seed))
     splits = pd.concat(parts, ignore_index=True)
     unused = samples["sample_id"].drop(splits["sample"].unique())
-    notes = [f"{len(unknown):,} ids in the split have no sample: {some(sorted(unknown), 3)}."] * bool(unknown)
-    return splits, notes + [f"{len(unused):,} samples are not in the split: {some(unused, 3)}."] * bool(len(unused))
+    notes = [
+        f"{many(len(unknown), 'id in the split has', 'ids in the split have')} no sample: {some(sorted(unknown), 3)}."
+    ] * bool(unknown)
+    return splits, notes + [
+        f"{many(len(unused), 'sample is', 'samples are')} not in the split: {some(unused, 3)}."
+    ] * bool(len(unused))
 
 
 def _samples_of(fold: Fold, samples: pd.DataFrame, unknown: set[str]) -> pd.DataFrame:

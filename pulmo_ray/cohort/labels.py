@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.errors import InputError, many
 from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, doubts, find_column, patient_ids
 from pulmo_ray.base.spelling import fold_spelling, is_missing, key_of
 from pulmo_ray.base.tables import Table, read_table
@@ -45,13 +45,13 @@ def read_labels(
     if not known.any():
         raise InputError(f"{url}: no row has a value of {options.target or options.time}.")
     if absent := int((~known).sum()):
-        notes.append(f"Left out {absent:,} rows without a {'known outcome' if options.time else 'label to use'}.")
+        notes.append(f"Left out {many(absent, 'row')} without a {'known outcome' if options.time else 'label to use'}.")
     table = table.rows(known)
     column = None if options.slide_table else find_column(table, options.slide_col, SLIDE_COLUMNS)
     if column:
         has_slide = ~is_missing(table.cells[column])
         if not has_slide.all():
-            notes.append(f"Left out {(~has_slide).sum():,} rows that name no slide.")
+            notes.append(f"Left out {many((~has_slide).sum(), 'row that names', 'rows that name')} no slide.")
         table = table.rows(has_slide)
     slides = table.cells[column] if column else pd.Series("", table.cells.index)
     rows = pd.DataFrame({"slides": slides, "patient": patient_ids(table, options.patient_col, slides)}).join(outcome)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, many, some
 from pulmo_ray.base.names import slide_id_of
 from pulmo_ray.base.patients import barcodes
 from pulmo_ray.base.spelling import fold_spelling
@@ -78,8 +78,9 @@ def match_slides(rows: pd.DataFrame, slide_ids: Iterable[str], options: LabelOpt
         )
     slides = pd.DataFrame(pairs, columns=["row", "slide"]).join(rows.drop(columns="slides"), on="row")
     spare = sorted(set(ids) - set(slides["slide"]))
-    notes = [f"{len(strays):,} ids in the table have no slide: {some((s['id'] for s in strays), 3)}."] * bool(strays)
-    notes += [f"{len(spare):,} slides have no row to use: {some(spare, 3)}."] * bool(spare)
+    absent = many(len(strays), "id in the table has", "ids in the table have")
+    notes = [f"{absent} no slide: {some((stray['id'] for stray in strays), 3)}."] * bool(strays)
+    notes += [f"{many(len(spare), 'slide has', 'slides have')} no row to use: {some(spare, 3)}."] * bool(spare)
     unmatched = pd.DataFrame(
         [*strays, *({"id": s, "problem": "no row to use"} for s in spare)], columns=["id", "row", "problem"]
     )

@@ -78,10 +78,10 @@ def require_trainable(samples: pd.DataFrame, splits: pd.DataFrame) -> None:
         if "label" in samples and (absent := sorted(set(samples["label"]) - set(train["label"]))):
             counts = samples.groupby("label")["patient_id"].nunique()
             names = some(f"{name} ({counts[name]} in all)" for name in absent)
-            raise InputError(
-                f"Fold {fold} has no training patient of the class {names}. "
-                "Merge or drop rare classes with --classes, or split in another way."
-            )
+            remedy = "Merge or drop rare classes with --classes, or split in another way."
+            if pd.to_numeric(counts.index, errors="coerce").notna().all():
+                remedy += " If --target is a measurement, such as age, cut it into classes first."
+            raise InputError(f"Fold {fold} has no training patient of the class {names}. {remedy}")
         if "event" in samples and not train["event"].any():
             raise InputError(f"Fold {fold} has no event among its training patients. Check --event or --censored.")
         if empty := set(ROLES) - set(rows["role"]):

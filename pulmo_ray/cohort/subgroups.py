@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, many, some
 from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, find_column
 from pulmo_ray.base.predictions import Predictions
 from pulmo_ray.base.spelling import fold_spelling
@@ -23,7 +23,8 @@ def subgroups(found: Predictions, own: Table, config: EvaluateConfig) -> tuple[d
     links = _links(found, table, config) if config.labels else pd.Series(own.cells.index)
     groups: dict[str, np.ndarray] = {}
     notes = []
-    for column in dict.fromkeys(map(table.require, config.by)):
+    remedy = "" if config.labels else "Name the table that has it with --labels."
+    for column in dict.fromkeys(table.require(name, remedy=remedy) for name in config.by):
         values = links.map(table.categories(column)).dropna()
         by_sample = values.groupby(level=0)
         if (several := by_sample.nunique() > 1).any():
@@ -33,7 +34,9 @@ def subgroups(found: Predictions, own: Table, config: EvaluateConfig) -> tuple[d
         if not 0 < values.nunique() <= MAX_GROUPS:
             raise InputError(f"{table.url}: {column} has {values.nunique():,} values; --by takes 1 to {MAX_GROUPS}.")
         if len(values) < len(found):
-            notes.append(f"{len(found) - len(values):,} samples have no {column}, and are in none of its subgroups.")
+            notes.append(
+                f"{many(len(found) - len(values), 'sample has', 'samples have')} no {column}, and so no subgroup."
+            )
         is_plain = len(config.by) == 1 and "all" not in map(fold_spelling, values.unique())
         groups |= {v if is_plain else f"{column}={v}": rows.index.to_numpy() for v, rows in values.groupby(values)}
     return groups, notes

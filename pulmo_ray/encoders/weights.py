@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.outcome import say
 from pulmo_ray.encoders.catalogue import EncoderSpec
 
 
@@ -37,6 +38,8 @@ def fetch(spec: EncoderSpec, dry_run: bool = False) -> Path:
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     page = f"https://huggingface.co/{spec.repo}"
+    if not dry_run:
+        say(f"Downloading the weights of {spec.name} from {page}, into Hugging Face's cache.")
     for name in spec.files:
         try:
             if dry_run:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from pulmo_ray.base.cache import NodeCache
-from pulmo_ray.base.errors import InputError, SlideError, some
+from pulmo_ray.base.errors import InputError, SlideError, many, some
 from pulmo_ray.base.records import Bag, ShardInfo
 from pulmo_ray.base.storage import File
 from pulmo_ray.features.ledger import failed_slides
@@ -31,9 +31,9 @@ def usable_shards(store: Store, encoder: str, files: dict[str, File]) -> tuple[d
         )
     if not infos:
         raise InputError(f"{store.url}: every slide of {encoder} failed when last extracted. See its slides.csv.")
-    return infos, [f"Left out {len(stale):,} slides whose last extraction failed: {some(sorted(stale), 3)}."] * bool(
-        stale
-    )
+    return infos, [
+        f"Left out {many(len(stale), 'slide')} whose last extraction failed: {some(sorted(stale), 3)}."
+    ] * bool(stale)
 
 
 @dataclass

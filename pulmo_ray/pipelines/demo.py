@@ -1,7 +1,5 @@
 """`pulmo demo`: two generated cohorts and a study file -> `pulmo run`."""
 
-from dataclasses import replace
-
 from pulmo_ray.base import storage
 from pulmo_ray.base.outcome import Outcome, say
 from pulmo_ray.config.study import DemoConfig, RunConfig
@@ -11,6 +9,8 @@ from pulmo_ray.slides.generate import generate_cohort
 
 _PATIENTS, _TILES = {"cohort": 40, "external": 12}, 16
 STUDY = """\
+# For your own data, copy this file to a new folder, and change it there.
+note: The cohorts are generated. Their scores show that the pipeline works, and nothing about patients.
 out: .
 cohorts:
   development: {slides: cohort/slides, labels: cohort/labels.csv}
@@ -27,9 +27,7 @@ def run(config: DemoConfig) -> Outcome:
     for seed, (name, patients) in enumerate(_PATIENTS.items()):
         if not storage.stat(storage.join(config.out, name, "labels.csv")):
             say(f"Generating {patients} slides, with a glandular or a solid pattern.")
-            generate_cohort(storage.join(config.out, name), patients, _TILES, seed=seed)
+            generate_cohort(storage.join(config.out, name), patients, _TILES, seed=seed, prefix="GH"[seed])
     if not storage.stat(url := storage.join(config.out, "study.yaml")):
         storage.write(url, STUDY.encode())
-    outcome = study.run(RunConfig(study=url, out=config.out))
-    caveat = "The cohorts are generated: their scores show that the pipeline works, and nothing about patients."
-    return replace(outcome, summary=f"{caveat}\n{outcome.summary}")
+    return study.run(RunConfig(study=url, out=config.out))

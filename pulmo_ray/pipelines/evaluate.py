@@ -69,7 +69,7 @@ def evaluation(config: EvaluateConfig, patient_col: str | None = None) -> Evalua
         notes.append(f"A case is called {found.classes[index]} at a probability of {threshold:g} or more.")
 
     _write(tables, config)
-    sections = list(evaluation_sections(tables, method(resampler, found.folds), positive))
+    sections = list(evaluation_sections(tables, method(resampler, found.folds), positive, config.by))
     return Evaluation(tables, headline_text(tables["metrics"]), notes, sections)
 
 

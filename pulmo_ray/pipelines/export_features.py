@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.errors import SlideError
+from pulmo_ray.base.errors import SlideError, many
 from pulmo_ray.base.outcome import Outcome
 from pulmo_ray.config.features import ExportConfig
 from pulmo_ray.encoders.resolve import store_name
@@ -43,6 +43,7 @@ def run(config: ExportConfig) -> Outcome:
     table = pd.DataFrame(rows)
     written = table[table["reason"] == ""].groupby("encoder").size()
     lines = [
-        f"{name}: {count:,} slides in {storage.join(config.out, f'features_{name}')}" for name, count in written.items()
+        f"{name}: {many(count, 'slide')} in {storage.join(config.out, f'features_{name}')}"
+        for name, count in written.items()
     ]
     return Outcome("\n".join(lines), table, [f"{row['slide_id']}: {row['reason']}" for row in rows if row["reason"]])

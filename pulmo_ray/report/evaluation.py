@@ -45,11 +45,16 @@ def method(resampler: Resampler, folds: int) -> str:
     resamples = f"{resampler.replicates:,} resamples of patients (seed {resampler.seed})"
     if resampler.percentile:
         return f"Intervals are plain 95% percentiles of {resamples}. They are too narrow near 1 and across folds."
-    widened = f" For {folds}-fold cross-validation the variance is multiplied by {fold_allowance(folds):.2f}."
-    return f"95% intervals are Wilson's, on the sample size that {resamples} imply.{widened * (folds > 1)}"
+    widened = (
+        f" Folds share their training patients, so the variance is multiplied by {fold_allowance(folds):.2f} "
+        "(Nadeau and Bengio 2003)."
+    )
+    return f"95% intervals are from {resamples}, in Wilson's form, which holds near 0 and 1.{widened * (folds > 1)}"
 
 
-def evaluation_sections(tables: dict[str, pd.DataFrame], method: str, positive: str | None) -> Iterator[Section]:
+def evaluation_sections(
+    tables: dict[str, pd.DataFrame], method: str, positive: str | None, by: list[str]
+) -> Iterator[Section]:
     """`tables` are named as their files. Of two classes, the curves show the `positive` one."""
     scores = _whole(tables["metrics"])
     meaning = "Each class is scored against the rest; overall is their mean, or plain accuracy. "
@@ -69,7 +74,7 @@ def evaluation_sections(tables: dict[str, pd.DataFrame], method: str, positive: 
         names = [f"{group} (n = {n:,})" for group, n in zip(main["group"], main["n"], strict=True)]
         drawn = figures.forest(names, main[["value", "low", "high"]].to_numpy(), label, None)
         table = _wide(groups, ["group", "n", "patients"], with_intervals(groups))
-        text = "Overall values. A mean leaves out the classes that a subgroup lacks; metrics.csv says where."
+        text = f"By {', '.join(by)}. A mean leaves out the classes that a subgroup lacks; metrics.csv says where."
         yield Section("Subgroups", text, table, [Picture("subgroups", "Discrimination by subgroup.", drawn)])
         if "errors" in tables:
             errors = tables["errors"]

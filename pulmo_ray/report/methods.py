@@ -22,7 +22,8 @@ def _features(recipes: list[Recipe]) -> str:
             way = "Features were imported from another tool, for"
         else:
             size = f"{recipe.tile_um:g} µm" if recipe.tile_um else "256, 512 or 1,024 px, by magnification,"
-            way = f"Tiles of {size} with at least {recipe.tissue.min_tissue:.0%} tissue were encoded with"
+            resized = f" resized to {recipe.transform.resize} px and" if recipe.transform else ""
+            way = f"Tiles of {size} with at least {recipe.tissue.min_tissue:.0%} tissue were{resized} encoded with"
         ways.setdefault(way, []).append(recipe.encoder)
     return " ".join(f"{way} {_listed(names)}." for way, names in ways.items())
 
@@ -69,8 +70,8 @@ def training_text(
         f"After {config.prune} epochs, only the best third in each fold trained on." * bool(config.prune),
         method(Resampler(config.resamples, seed=config.seed), tested.folds),
         "Configurations were compared on the same patients, with Holm's adjustment." * (configurations > 1),
-        f"Baselines ({_listed(baselines or [''])}) used ridge {'logistic' if is_classified else 'Cox'} regression"
-        f"{f', with {_listed(config.covariates)} as clinical variables' if config.covariates else ''}."
+        f"Baselines ({'; '.join(baselines)}) used ridge {'logistic' if is_classified else 'Cox'} regression"
+        f"{f', with the clinical data on {_listed(config.covariates)}' if config.covariates else ''}."
         if baselines
         else "",
         f"The analysis used pulmo_ray {version('pulmo-ray')}.",

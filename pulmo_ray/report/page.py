@@ -14,6 +14,7 @@ import pandas as pd
 from pulmo_ray.base import storage
 
 _SHOWN_ROWS = 400
+ATTENTION = "Attention is scaled to 0..1 within each case. It shows what the model weighed, not where disease is."
 
 
 @dataclass(frozen=True)

@@ -34,19 +34,21 @@ class StudyPage:
         sections: list[Section],
         methods: str,
     ) -> None:
-        self._add(task, cohort, " ".join(lead), notes, metrics, sections)
+        self._add(task, cohort, "\n".join(lead), notes, metrics, sections)
         self.methods.append(f"{task}: {methods}")
 
     def add_external(
         self, task: str, cohort: str, lead: str, notes: list[str], metrics: pd.DataFrame, sections: list[Section]
     ) -> None:
-        self._add(task, cohort, f"External. {lead}", notes, metrics, sections)
+        self._add(
+            task, cohort, f"{lead}\nThis cohort is external: no model was trained on it.", notes, metrics, sections
+        )
         self.methods = [*(text for text in self.methods if text != _EXTERNAL), _EXTERNAL]
 
     def _add(
         self, task: str, cohort: str, lead: str, notes: list[str], metrics: pd.DataFrame, sections: list[Section]
     ) -> None:
-        self.lead.append(f"{task} on {cohort}. {lead}")
+        self.lead.append(f"{task} on {cohort}: {lead}")
         self.notes += [f"{task} on {cohort}: {note}" for note in notes]
         score = metrics[(metrics["group"] == ALL) & (metrics["class"] == OVERALL)].head(1)
         self._scores.append(score.assign(task=task, cohort=cohort))

@@ -25,7 +25,8 @@ def cohort_section(samples: pd.DataFrame, unmatched: pd.DataFrame) -> Section:
         f"{problem}: {', '.join(part['id'].head(_SHOWN_UNMATCHED))}{', ...' * (len(part) > _SHOWN_UNMATCHED)}"
         for problem, part in unmatched.groupby("problem")
     )
-    return Section("Patients", f"Left out, as listed in unmatched.csv, with {left_out}." * bool(left_out), table)
+    text = "A bag is the slides that get one prediction."
+    return Section("Patients", text + f" Left out, as in unmatched.csv, with {left_out}." * bool(left_out), table)
 
 
 def _marks(p: float, difference: float) -> str:
@@ -62,8 +63,11 @@ def sweep_sections(
         yield Section("Selection", text, chosen.rename(columns={"name": "configuration"}))
     if "baselines" in tables:
         rows = tables["baselines"]
-        shown = rows[["model"]].assign(**{name: with_intervals(rows)}, adjusted_p=rows["p_adjusted"].map(p_text))
-        text = "On the same folds. If site alone scores well, the score within sites is the one to trust."
+        shown = rows[["model"]].assign(**{name: with_intervals(rows)}, p_against_images=rows["p_adjusted"].map(p_text))
+        text = (
+            "On the same folds. The clinical columns are named under Methods, and p is Holm-adjusted. If site alone "
+            "scores well, the score within sites is the one to trust."
+        )
         yield Section("Baselines", text, shown)
 
 

@@ -71,14 +71,14 @@ def write_svs(file: str | IO[bytes], pixels: np.ndarray, mpp: float | None) -> N
             )
 
 
-def generate_cohort(folder: str, patients: int, tiles: int, mpp: float = 0.5, seed: int = 0) -> None:
+def generate_cohort(folder: str, patients: int, tiles: int, mpp: float = 0.5, seed: int = 0, prefix: str = "G") -> None:
     """Write `slides/` and `labels.csv`, with one slide a patient."""
     rows = []
     for patient in range(patients):
         rng = np.random.default_rng([seed, patient])
-        kind, slide_id, buffer = ("glandular", "solid")[patient % 2], f"G{patient:03d}-1", io.BytesIO()
+        kind, slide_id, buffer = ("glandular", "solid")[patient % 2], f"{prefix}{patient:03d}-1", io.BytesIO()
         write_svs(buffer, paint_slide(rng, round(tiles * rng.uniform(0.8, 1.2)), kind, mpp), mpp)
         storage.write(storage.join(folder, "slides", f"{slide_id}.svs"), buffer.getvalue())
         clinical = {"site": "AB"[patient // 2 % 2], "age": int(rng.normal(62 + 5 * (patient % 2), 9))}
-        rows.append({"slide_id": slide_id, "patient_id": f"G{patient:03d}", "pattern": kind} | clinical)
+        rows.append({"slide_id": slide_id, "patient_id": f"{prefix}{patient:03d}", "pattern": kind} | clinical)
     write_csv(storage.join(folder, "labels.csv"), pd.DataFrame(rows))

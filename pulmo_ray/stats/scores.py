@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from pulmo_ray.base.errors import many
 from pulmo_ray.base.predictions import OVERALL, Predictions, Survival
 from pulmo_ray.stats.metrics import WHY_UNDEFINED, Statistic, point, ratio, statistic_of
 from pulmo_ray.stats.resampling import Resampler, estimate, fold_allowance, variance
@@ -30,7 +31,9 @@ def score_table(
     notes = table["metric"].map(WHY_UNDEFINED).where(undefined).radd("Undefined: ").fillna("")
     left_out = undefined.groupby(table["metric"]).transform("sum")
     is_partial = (table["class"] == OVERALL) & ~undefined & (left_out > 0)
-    notes[is_partial] = [f"The mean leaves out {count} undefined classes" for count in left_out[is_partial]]
+    notes[is_partial] = [
+        f"The mean leaves out {many(count, 'undefined class', 'undefined classes')}" for count in left_out[is_partial]
+    ]
     if folds > 1:
         table["fold_mean"], table["fold_sd"], defined = _by_fold(found, make)
         some_folds = (defined < folds) & (notes == "").to_numpy()
@@ -78,7 +81,7 @@ def interval_text(value: float, low: float, high: float, digits: int = 3) -> str
 def headline_text(table: pd.DataFrame) -> str:
     """The first overall metric of a score table, as a sentence."""
     row = table[table["class"] == OVERALL].iloc[0]
-    name = {"auc": "Macro AUC", "c_index": "C-index"}[row["metric"]]
+    name = "C-index" if row["metric"] == "c_index" else "AUC" if table["class"].nunique() <= 3 else "Macro AUC"
     cohort = f"{row['n']:,} samples of {row['patients']:,} patients"
     if np.isnan(row["value"]):
         return f"{name} on {cohort}. {row['note']}."

@@ -19,6 +19,7 @@ def overall(outcome, metric):
 
 def test_demo(tmp_path):
     subprocess.run([sys.executable, "-m", "pulmo_ray", "demo", "--out", tmp_path], check=True)
+    assert "The cohorts are generated" in (tmp_path / "report.html").read_text()
     assert read_csv(tmp_path / "metrics.csv")["value"][0] > 0.95 and (tmp_path / "report.html").exists()
 
 

@@ -8,7 +8,7 @@ from functools import partial
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, many, some
 from pulmo_ray.base.outcome import Outcome, none_usable, summary
 from pulmo_ray.base.tables import write_csv
 from pulmo_ray.cohort.findings import INKED, LabelCheck
@@ -60,7 +60,7 @@ def run(config: CheckConfig) -> Outcome:
     write_csv(listing := storage.join(config.out, "slides.csv"), table)
     write_csv(storage.join(config.out, "findings.csv"), findings)
     states = ", ".join(f"{count:,} {status}" for status, count in table["status"].value_counts().items())
-    lead = f"{len(table):,} slides: {states}; {table['tiles'].sum():,} tiles."
+    lead = f"{many(len(table), 'slide')}: {states}; {table['tiles'].sum():,} tiles."
     legend = "Green outlines tissue, and yellow marks ink. previews/ has every slide, larger."
     sections = [
         Section("Findings", "" if found else "None.", findings if found else None),

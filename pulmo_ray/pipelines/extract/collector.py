@@ -21,7 +21,7 @@ _SAVE_EVERY_S = 5
 
 class Collector:
     def __init__(self, jobs: list[Job], ledgers: dict[str, Ledger]) -> None:
-        self.encoded = 0
+        self.encoded = self._ended = 0
         self.seconds: dict[str, Counter[str]] = defaultdict(Counter)
         self._jobs = {job.source.slide_id: job for job in jobs}
         self._ledgers = ledgers
@@ -32,7 +32,6 @@ class Collector:
         self._pace = Pace(_SAVE_EVERY_S)
         self._bar = progress_bar("extract", "tiles")
         # The tiles of slides that no reader has opened yet are estimated from their bytes.
-        self._total = len(self._open)
         self._unseen_bytes = sum(job.source.size * len(job.known) for job in jobs)
         self._seen_bytes = self._seen_tiles = 0
 
@@ -80,7 +79,7 @@ class Collector:
         self._wait_for_writes(2 * _WRITERS)
         expected = self._seen_tiles + round(self._unseen_bytes * self._seen_tiles / max(self._seen_bytes, 1))
         self._bar.total = max(expected, self.encoded, 1)
-        self._bar.set_postfix_str(f"{self._total - len(self._open):,}/{self._total:,} shards", refresh=False)
+        self._bar.set_postfix_str(f"{self._ended:,}/{len(self._jobs):,} slides", refresh=False)
         self._bar.update(self.encoded - self._bar.n)
         self._pace.when_due(self._save)
 
@@ -90,15 +89,19 @@ class Collector:
         self._seen_bytes += size
         self._seen_tiles += tiles
 
+    def _close(self, key: tuple[str, str]) -> None:
+        self._open.remove(key)
+        self._ended += not any((key[0], name) in self._open for name in self._ledgers)
+
     def _publish(self, key: tuple[str, str]) -> None:
         shard = self._assemblies[key].shard()
         del self._assemblies[key]
-        self._open.remove(key)
+        self._close(key)
         attempt = attempt_of(self._jobs[key[0]].source)
         self._writes.append(self._writers.submit(self._ledgers[key[1]].publish, shard, attempt))
 
     def _end(self, key: tuple[str, str], verdict: Entry) -> None:
-        self._open.remove(key)
+        self._close(key)
         source = self._jobs[key[0]].source
         if self._assemblies.pop(key, None) is None:
             self._unseen_bytes -= source.size

@@ -3,6 +3,7 @@
 import time
 
 from pulmo_ray.base import storage
+from pulmo_ray.base.errors import many
 from pulmo_ray.base.outcome import Outcome, failures_of, none_usable, summary
 from pulmo_ray.config.slides import ExtractConfig
 from pulmo_ray.encoders.resolve import resolve_encoders
@@ -27,7 +28,7 @@ def run(config: ExtractConfig) -> Outcome:
         raise none_usable(failures, listing)
     lines = [f"{name}: {tally(rows)}" for name, rows in table.groupby("encoder")]
     if dropped := table.groupby("slide_id")["dropped_tiles"].max().sum():
-        notes.append(f"Dropped {dropped:,} damaged tiles.")
+        notes.append(f"Dropped {many(dropped, 'damaged tile')}.")
     seconds = time.perf_counter() - started
     work = f"Encoded {encoded:,} tiles in {seconds:.0f} s ({encoded / seconds:,.0f} tiles/s)."
     lines += [*notes, work if encoded else "Nothing new to encode."]

@@ -6,7 +6,7 @@ from functools import partial
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, many, some
 from pulmo_ray.base.outcome import Outcome, none_usable
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.pipelines.outputs import require_own_folder
@@ -61,7 +61,7 @@ def _extract(models: list[Frozen], config: PredictConfig) -> tuple[Answers, list
         listed = Supply(None, fingerprints={source.slide_id: source.slide_id for source in sources})
         wanted = {s for model in models for bag in labelled(model, config, listed)[0]["slides"] for s in bag}
         if spare := [source.slide_id for source in sources if source.slide_id not in wanted]:
-            notes.append(f"{len(spare):,} slides have no row to use: {some(spare, 3)}.")
+            notes.append(f"{many(len(spare), 'slide has', 'slides have')} no row to use: {some(spare, 3)}.")
         sources = [source for source in sources if source.slide_id in wanted]
     if is_cluster(config.address):
         with ray_session(config.address):

@@ -12,7 +12,7 @@ from pulmo_ray.base.tables import write_csv
 from pulmo_ray.mil.calls import call_table
 from pulmo_ray.pipelines.predict.answers import Answers
 from pulmo_ray.pipelines.predict.models import Frozen
-from pulmo_ray.report.page import Linked, Section, write_page
+from pulmo_ray.report.page import ATTENTION, Linked, Section, write_page
 
 _STAGES = ["tissue", "read", "encode", "predict", "heatmap"]
 _PRINTED = 5
@@ -79,7 +79,7 @@ def write_results(answers: Answers, samples: dict[str, pd.DataFrame], notes: lis
 
 def _tally(model: Frozen, table: pd.DataFrame) -> str:
     if 0 < len(table) <= _PRINTED:
-        text = "; ".join(f"{row['sample_id']} is {describe(row)}" for row in table.to_dict("records"))
+        text = "; ".join(f"{row['sample_id']} is called {describe(row)}" for row in table.to_dict("records"))
     else:
         calls = table["call"].value_counts().items() if "call" in table else ()
         text = "".join([f"{len(table):,} predictions", *(f"; {count:,} {call}" for call, count in calls)])
@@ -101,5 +101,4 @@ def _sections(model: Frozen, table: pd.DataFrame, answers: Answers) -> Iterator[
         if (caption := {"png": describe(row), "jpg": "top tiles"}.get(path.rpartition(".")[2]))
     ]
     if pictures:
-        meaning = "Attention is scaled to 0..1 within each bag. It shows what the model weighed, not where disease is."
-        yield Section("Heatmaps", meaning, pictures=pictures, level=3)
+        yield Section("Heatmaps", ATTENTION, pictures=pictures, level=3)

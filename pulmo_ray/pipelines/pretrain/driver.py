@@ -7,7 +7,7 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import key_for, read_document, write_document
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, many, some
 from pulmo_ray.base.outcome import Outcome, failures_of, say
 from pulmo_ray.base.tables import write_csv
 from pulmo_ray.cohort.exposure import seen_of
@@ -71,7 +71,7 @@ def pretrain(config: PretrainConfig, sources: list[Source], barred: frozenset[st
             lost = {cut.url: cut.slides for cut in cuts if not cut.slides[0][2] and not cut.sizes}
             write_document(storage.join(config.out, "settings.json"), FORMAT, settings=settings, failed=lost)
             notes = _train(encoder, cuts, used, options, settings, config)
-    lead = f"{encoder.spec.name}: {config.steps:,} steps on {used['tiles'].sum():,} tiles of {len(used):,} files."
+    lead = f"{encoder.spec.name}: {config.steps:,} steps on {used['tiles'].sum():,} tiles of {many(len(used), 'file')}."
     lines = [lead, *notes, f"Use it with --encoder {config.out}"]
     return Outcome("\n".join(lines), table, failures_of(table))
 

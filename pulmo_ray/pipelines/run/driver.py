@@ -66,7 +66,7 @@ class _Work:
     """`adapted` has the pretrained encoder's folder, and `typed` gives each name in a store as --encoder takes it."""
 
     def __init__(self, study: Study, found: Survey) -> None:
-        self.study, self.found, self.page = study, found, StudyPage()
+        self.study, self.found, self.page = study, found, StudyPage(notes=study.notes)
         self.failures: list[str] = []
         self.adapted: list[str] = []
         self.checked: dict[str, pd.DataFrame] = {}

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, SlideError
+from pulmo_ray.base.errors import InputError, SlideError, many
 from pulmo_ray.base.outcome import Outcome
 from pulmo_ray.base.records import Transform
 from pulmo_ray.config.slides import CheckConfig
@@ -66,25 +66,28 @@ def dry_run(study: Study, found: Survey) -> Outcome:
     for name, cohort in study.cohorts.items():
         sources = found.sources[name]
         state = "to run" if earlier_check(cohort.check, sources) is None else "done"
-        rows.append((f"check {name}", f"{len(sources):,} slides, {_tiles(cohort.check, sources)}", state))
+        rows.append((f"check {name}", f"{many(len(sources), 'slide')}, {_tiles(cohort.check, sources)}", state))
     adapted: list[str] = []
     if pretraining := pretraining_of(study, found):
         is_done = read_record(pretraining.out) is not None
         encoders += resolve_encoders([pretraining.out]) if is_done else []
         adapted = [encoders[-1].spec.name if is_done else "the adapted encoder"]
-        work = f"{pretraining.steps:,} steps of {pretraining.batch:,} tiles, from {len(found.pretraining):,} slides"
+        work = (
+            f"{pretraining.steps:,} steps of {pretraining.batch:,} tiles, from {many(len(found.pretraining), 'slide')}"
+        )
         rows.append(("pretrain", work, "done" if is_done else "to run"))
     ledgers = {encoder.spec.name: Ledger(Store(home.out), recipe_of(encoder, home)) for encoder in encoders}
     left = len(plan_jobs(found.sources[study.development], ledgers, home.precision))
     left = left if ledgers.keys() >= set(adapted) else len(found.sources[study.development])
     names = ", ".join(dict.fromkeys([*ledgers, *adapted]))
-    rows.append((f"extract {study.development}", names, f"{left:,} slides to run" if left else "done"))
+    rows.append((f"extract {study.development}", names, f"{many(left, 'slide')} to run" if left else "done"))
     for name, task in study.tasks.items():
         own, planned = [*found.encoders_of(task), *adapted], found.cohorts[name]
         count = sum(AGGREGATORS[point.aggregator].takes(encoder) for point in points_of(task.sweep) for encoder in own)
         folds, trials = planned.splits["fold"].nunique(), None if left else _trials_left(study, found, name, own)
         patients = planned.samples["patient_id"].nunique()
-        work = f"{count * folds:,} trials: {count:,} configurations × {folds} folds, on {patients:,} patients"
+        grid = f"{many(count, 'configuration')} × {many(folds, 'fold')}"
+        work = f"{many(count * folds, 'trial')}: {grid}, on {patients:,} patients"
         rows.append((f"sweep {name}", work, "to run" if trials is None else f"{trials:,} to run" if trials else "done"))
         rows += [(f"predict {name}", f"{other}, by the sweep's leader", "after the sweep") for other in task.external]
     lines = [f"{stage:<{max(len(row[0]) for row in rows)}}  {work} ({state})" for stage, work, state in rows]

@@ -19,7 +19,7 @@ from pulmo_ray.pipelines.sweep.grid import points_of
 OWN_FILES = SUMMARY, SETTINGS = "summary.csv", "settings.json"
 _TASK = SweepConfig.model_fields.keys() - {"store", "labels", "out", "cohort", "address"}
 _COHORT = {"slides", "labels", "mpp", "masks", "tasks", "by", *LabelOptions.model_fields}
-_SHARED = _TASK | EncodeOptions.model_fields.keys() - {"slides", "masks"} | {"out", "workers"}
+_SHARED = _TASK | EncodeOptions.model_fields.keys() - {"slides", "masks"} | {"out", "workers", "note"}
 _PRETRAIN = PretrainConfig.model_fields.keys() - {"out", "address"}
 # Of the shared keys, pretraining takes these. Its batch and learning rate are not those of the slide-level models.
 _INHERITED = {*EncodeOptions.model_fields, "seed", "workers", "slide_col", "patient_col"}
@@ -56,6 +56,10 @@ class Study:
     tasks: dict[str, StudyTask]
     pretrain: PretrainConfig | None
     pretrain_scope: Scope | None
+
+    @property
+    def notes(self) -> list[str]:
+        return _listed(self.shared.values.get("note"))
 
 
 def _listed(value: Any) -> list[str]:

@@ -108,6 +108,8 @@ def _started(address: str | None, private_options: dict[str, Any]) -> Iterator[N
     private = not is_cluster(address)
     if address and "://" in address:
         raise InputError(f"--address {address}: give the head's host:port, or send the command with `ray job submit`.")
+    if sys.stderr.isatty():
+        say("Starting Ray." if private else f"Joining Ray at {address}.")
     with environment(private_environment() if private else _QUIET), overheard():
         import ray
         from ray._private import ray_constants, worker

@@ -15,7 +15,7 @@ from pulmo_ray.pipelines.predict.drawing import by_slide, canvas_of
 from pulmo_ray.pipelines.sweep.standings import Standings
 from pulmo_ray.pipelines.train.results import scored
 from pulmo_ray.report.heatmaps import jpeg
-from pulmo_ray.report.page import Picture, Section
+from pulmo_ray.report.page import ATTENTION, Picture, Section
 
 _EACH, _SHOWN_PX = 3, 720
 
@@ -32,9 +32,9 @@ def _picked(found: Predictions) -> Iterator[tuple[int, str]]:
     order = np.argsort(-sure, kind="stable")
     right, wrong = order[(call == found.label)[order]], order[(call != found.label)[order]]
     for row in right[np.unique(call[right], return_index=True)[1]][: _EACH + 1]:
-        yield row, f"Right: {found.classes[call[row]]} ({sure[row]:.3f})"
+        yield row, f"Correct: {found.classes[call[row]]} ({sure[row]:.3f})"
     for row in wrong[:_EACH]:
-        yield row, f"Wrong: {found.classes[found.label[row]]}, called {found.classes[call[row]]} ({sure[row]:.3f})"
+        yield row, f"Mistaken: {found.classes[found.label[row]]}, called {found.classes[call[row]]} ({sure[row]:.3f})"
 
 
 def case_sections(standings: Standings) -> Iterator[Section]:
@@ -58,5 +58,5 @@ def case_sections(standings: Standings) -> Iterator[Section]:
             (image := canvas.overlay(scores)).thumbnail((_SHOWN_PX, _SHOWN_PX))
             pictures.append(Picture("case", f"{shard.info.slide_id}. {caption}", jpeg(image), "jpeg"))
         if pictures:
-            text = f"Attention of {name} on test slides, scaled to 0..1 within each bag. These are its surest cases."
+            text = f"The test slides of which {name} was surest. {ATTENTION}"
             yield Section("Where the model looked", text, pictures=pictures)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import pandas as pd
 
 from pulmo_ray.base import storage
+from pulmo_ray.base.errors import many
 from pulmo_ray.base.outcome import say
 from pulmo_ray.mil.progress import Epoch
 from pulmo_ray.pipelines.sweep.grid import Configuration
@@ -31,20 +32,21 @@ class Monitor:
         self._due = time.monotonic() + (1 if self._is_live else _LOG_EVERY_S)
         columns, rows = shutil.get_terminal_size()
         table = self._means().head(max(rows - 4, 3) if self._is_live else 3)
-        lines = [f"sweep: {self.ended:,} trials ended, {self._trials - self.ended:,} left, {self.failed:,} failed"]
+        lines = [
+            f"sweep: {many(self.ended, 'trial')} ended, {self._trials - self.ended:,} left, {self.failed:,} failed"
+        ]
         lines += ["  validation  folds  configuration"] * bool(len(table))
         lines += [f"  {r.validation:10.3f}  {r.folds:2}/{self._folds:<2}  {r.Index}" for r in table.itertuples()]
         if self._is_live:
             lines = [line[: columns - 1] for line in lines]
-        say(self._erasure() + "\n".join(lines))
+        say(f"\x1b[{self._drawn}F\x1b[J" * bool(self._drawn) + "\n".join(lines))
         self._drawn = len(lines) * self._is_live
 
-    def _erasure(self) -> str:
-        return f"\x1b[{self._drawn}F\x1b[J" * bool(self._drawn)
-
     def close(self) -> None:
-        """The last drawing would be of a moment before the end."""
-        print(self._erasure(), end="", file=sys.stderr, flush=True)
+        """Leave the final standings on a terminal."""
+        if self._is_live:
+            self._due = 0
+            self.show()
 
 
 def log_trial(out: str, configuration: Configuration, trial: Trial, result: Result) -> None:

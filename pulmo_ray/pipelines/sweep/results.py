@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from pulmo_ray.base import storage
+from pulmo_ray.base.errors import many
 from pulmo_ray.base.predictions import Classified, Predictions
 from pulmo_ray.base.tables import read_table, write_csv
 from pulmo_ray.config.stats import EvaluateConfig
@@ -64,8 +65,10 @@ def write_results(standings: Standings, baselines: Baselines, config: SweepConfi
         write_csv(storage.join(config.out, f"{name}.csv"), table)
 
     scores = evaluation(evaluation_of(config.out, config))
-    lead = [f"Chosen in each fold on its validation rows: {scores.lead}" if names[1:] else f"{names[0]}: {scores.lead}"]
-    lead += [f"Leader, and model/: {names[0]}."] * bool(names[1:])
+    lead = [f"{names[0]}: {scores.lead}"]
+    if names[1:]:
+        lead = [scores.lead, f"Each fold chose among {len(standings.grid):,} configurations on its validation rows."]
+        lead.append(f"The leader over all folds, which is the saved model, is {names[0]}.")
     spreads = pd.concat({name: over_folds(found, metrics) for name, found in tested.items()}, names=["name"])
     sections = [
         report.cohort_section(task.cohort.samples, task.cohort.unmatched),
@@ -113,7 +116,7 @@ def _leaderboard(
     table = table.join(main[["difference", "p", "p_adjusted"]])
     pruned = means["pruned"].reindex(names, fill_value=0)
     status = [
-        "failed" if name not in tested else f"pruned in {pruned[name]} folds" if pruned[name] else "done"
+        "failed" if name not in tested else f"pruned in {many(pruned[name], 'fold')}" if pruned[name] else "done"
         for name in names
     ]
     files = [standings.grid[name].predictions if name in tested else "" for name in names]

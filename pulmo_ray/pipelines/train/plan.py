@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pulmo_ray.base.documents import key_for
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, many, some
 from pulmo_ray.base.predictions import Classified, Predictions, Survival, positive_class
 from pulmo_ray.base.records import Recipe, ShardInfo
 from pulmo_ray.base.storage import File
@@ -116,7 +116,7 @@ def plan_task(config: TaskOptions, shards: dict[str, dict[str, File]], split_as:
     if not common:
         raise InputError(f"In {store.url}, no slide has features of all of {some(infos)}. Choose with --encoder.")
     if partial := sorted(set().union(*infos.values()) - common.keys()):
-        notes.append(f"Left out {len(partial):,} slides that not every encoder has: {some(partial, 3)}.")
+        notes.append(f"Left out {many(len(partial), 'slide')} that not every encoder has: {some(partial, 3)}.")
     cohort = build_cohort(config, common, split_as)
     bags = cohort.samples["slides"]
     tested = cohort.samples.loc[cohort.splits.loc[cohort.splits["role"] == "test", "sample"].unique()]

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, many, some
 from pulmo_ray.base.spelling import fold_spelling, is_missing, key_of, one_spelling
 from pulmo_ray.base.tables import Table, read_table
 
@@ -39,7 +39,7 @@ def read_reads(url: str) -> tuple[pd.DataFrame, list[str]]:
     # "Unknown" from a reader is an answer, and a wrong one.
     given = table.cells[diagnosis]
     unread = (is_missing(given) & (given.str.casefold() != "unknown")) | is_missing(table.cells[truth])
-    notes = [f"Left out {unread.sum():,} rows without a diagnosis or a truth."] if unread.any() else []
+    notes = [f"Left out {many(unread.sum(), 'row')} without a diagnosis or a truth."] if unread.any() else []
     table = table.rows(~unread)
 
     assisted = table.cells[condition].map(key_of).map(_SPELLINGS)
