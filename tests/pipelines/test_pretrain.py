@@ -97,7 +97,7 @@ def test_patients_that_it_saw_are_not_tested(adapted, cohort, pulmo, tmp_path):
     assert "--transductive" in pulmo(*predict, tmp_path / "rest.csv", status=2).err
     # A slide without a label still exposes its patient.
     (tmp_path / "linked.csv").write_text((adapted.parent / "held.csv").read_text() + "G009-1,G000,,A,60\n")
-    assert "1 patients who would be tested: G000" in pulmo(*train, tmp_path / "linked.csv", status=2).err
+    assert "1 patient who would be tested: G000" in pulmo(*train, tmp_path / "linked.csv", status=2).err
     next((store / "encoders").iterdir()).unlink()
     assert "is missing or damaged" in pulmo(*train, cohort / "labels.csv", status=2).err
 
