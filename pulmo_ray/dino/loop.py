@@ -37,10 +37,12 @@ def trouble(history: list[Row]) -> str | None:
 def _restore(trainer: Trainer, url: str) -> list[Row]:
     if not (data := storage.read_if_there(url)):
         return []
-    if (state := unpack_state(data, FORMAT, url)) is None:
-        raise InputError(f"{url} is damaged. Copy it again, or delete it to start from the first step.")
-    trainer.restore(state[0])
-    return state[1]["history"]
+    tensors, facts = unpack_state(data, FORMAT, url) or ({}, {})
+    try:
+        trainer.restore(tensors)
+        return facts["history"]
+    except (ValueError, KeyError) as error:
+        raise InputError(f"{url} is damaged. Copy it again, or delete it to start from the first step.") from error
 
 
 def _save(trainer: Trainer, history: list[Row], url: str) -> None:

@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+from pulmo_ray.base.errors import many
 from pulmo_ray.base.predictions import Classified, Predictions
 from pulmo_ray.base.records import Recipe
 from pulmo_ray.config.cohort import HOLDOUT_VALIDATION, VALIDATION_SHARE
@@ -30,7 +31,7 @@ def _features(recipes: list[Recipe]) -> str:
 
 def _design(config: SweepConfig, folds: int) -> str:
     if config.splits:
-        return f"a supplied split of {folds} {'folds' if folds > 1 else 'fold'}, checked to share no patient"
+        return f"a supplied split of {many(folds, 'fold')}, checked to share no patient"
     if config.holdout:
         return (
             f"a stratified hold-out of {config.holdout:.0%} of patients, with {HOLDOUT_VALIDATION:.0%} for validation"

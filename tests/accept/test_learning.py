@@ -20,7 +20,7 @@ def overall(outcome, metric):
 def test_demo(tmp_path):
     subprocess.run([sys.executable, "-m", "pulmo_ray", "demo", "--out", tmp_path], check=True)
     assert "The cohorts are generated" in (tmp_path / "report.html").read_text()
-    assert read_csv(tmp_path / "metrics.csv")["value"][0] > 0.95 and (tmp_path / "report.html").exists()
+    assert read_csv(tmp_path / "tasks/pattern/metrics.csv")["value"][0] > 0.95 and (tmp_path / "report.html").exists()
 
 
 @pytest.mark.xfail(reason="The defaults reach 0.83, each fold training on 64% of 92 bags.", raises=AssertionError)

@@ -86,7 +86,6 @@ class Scorer:
 
     def answer(self, question: Question) -> Reply:
         from pulmo_ray.mil.model import ensemble
-        from pulmo_ray.pipelines.predict.drawing import pictures
 
         networks, reply, attention, started = self._networks(), Reply(question), {}, time.perf_counter()
         try:
@@ -107,7 +106,10 @@ class Scorer:
             if weights is not None and self.heatmaps:
                 attention[name] = weights
         reply.seconds["predict"], started = time.perf_counter() - started, time.perf_counter()
-        for name, path, data in pictures(shards, question.origins, attention, self.cache_gb) if attention else ():
-            reply.pictures[name][path] = data
+        if attention:
+            from pulmo_ray.pipelines.predict.drawing import pictures
+
+            for name, path, data in pictures(shards, question.origins, attention, self.cache_gb):
+                reply.pictures[name][path] = data
         reply.seconds["heatmap"] = time.perf_counter() - started
         return reply
