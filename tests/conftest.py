@@ -1,5 +1,6 @@
 import os
 import shutil
+import tarfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -66,6 +67,20 @@ def tiny(tmp_path_factory):
 def cohort(tmp_path_factory):
     """Sixteen generated slides, and labels.csv."""
     generate_cohort(str(root := tmp_path_factory.mktemp("cohort")), patients=16, tiles=6)
+    return root
+
+
+@pytest.fixture(scope="session")
+def unpacked_version_1(tmp_path_factory):
+    with tarfile.open(Path(__file__).parent / "specimens/version_1.tar.xz") as archive:
+        archive.extractall(root := tmp_path_factory.mktemp("version_1"), filter="data")
+    return root
+
+
+@pytest.fixture
+def version_1(unpacked_version_1, tmp_path, monkeypatch):
+    """A copy of the folders that the first release wrote, as the working folder."""
+    monkeypatch.chdir(root := shutil.copytree(unpacked_version_1, tmp_path / "version_1"))
     return root
 
 

@@ -1,0 +1,141 @@
+"""What the first release stored opens whole. write_version_1.py made the specimens."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pulmo_ray
+from tests.support import read_csv, shards_of
+
+TASK = {"labels": "labels.csv", "where": "batch=old", "folds": 3, "epochs": 8, "precision": "fp32"}
+TASK |= {"aggregator": "mean", "learning_rate": 0.02}
+NEW = {"labels": "labels.csv", "where": "batch=new", "no_heatmaps": True}
+
+
+def written_at(*patterns):
+    files = {path: path.stat().st_mtime_ns for pattern in patterns for path in Path().glob(pattern)}
+    assert files
+    return files
+
+
+def probabilities(path):
+    return read_csv(path).set_index("sample_id").filter(like="prob_")
+
+
+def test_a_store_opens_with_every_tile(version_1):
+    for store in ("imported", "adapted-store", "study/stores/development"):
+        tiles = {name: len(shard.embeddings) for name, shard in shards_of(store).items()}
+        assert tiles == read_csv(f"{store}/slides.csv").set_index("slide_id")["tiles"].to_dict()
+    assert len(pulmo_ray.export_features("imported", out="h5").table) == 60
+
+
+@pytest.mark.parametrize("name", ["binary", "grades"])
+def test_a_model_keeps_its_probabilities_and_calls(cluster, version_1, name):
+    expected = read_csv(f"{name}-predicted/predictions.csv")
+    pulmo_ray.predict("imported", model=name, out="again", **NEW)
+    pd.testing.assert_frame_equal(read_csv("again/predictions.csv")[list(expected)], expected, atol=1e-6)
+
+
+def test_a_survival_model_keeps_its_risks(cluster, version_1):
+    outcome = pulmo_ray.predict("imported", model="survival", out="again", **NEW)
+    np.testing.assert_allclose(outcome.table["risk"], read_csv("survival-predicted/predictions.csv")["risk"], atol=1e-6)
+
+
+def test_a_run_keeps_its_finished_folds(version_1):
+    fits, before = written_at("binary/progress/*"), probabilities("binary/predictions.csv")
+    pulmo_ray.train("imported", target="gene", positive="mut", ppv=0.5, out="binary", **TASK)
+    assert written_at("binary/progress/*") == fits
+    pd.testing.assert_frame_equal(probabilities("binary/predictions.csv"), before)
+
+
+def test_a_half_done_fit_is_finished(cluster, version_1):
+    pulmo_ray.train("imported", target="gene", out="half-done", **TASK)
+    expected = probabilities("binary/predictions.csv")
+    pd.testing.assert_frame_equal(probabilities("half-done/predictions.csv"), expected, atol=1e-5)
+
+
+def test_a_sweep_keeps_its_trials(version_1):
+    trials, before = written_at("sweep/trials/*"), probabilities("sweep/predictions.csv")
+    pulmo_ray.sweep("imported", target="gene", space="patience=1,5", prune=1, resamples=100, out="sweep", **TASK)
+    assert written_at("sweep/trials/*") == trials
+    pd.testing.assert_frame_equal(probabilities("sweep/predictions.csv"), before)
+
+
+def test_answers_are_not_worked_out_again(version_1, monkeypatch):
+    """They are known by where the features were, and when those were written."""
+    from pulmo_ray.base.documents import key_for
+    from pulmo_ray.base.storage import stat
+    from pulmo_ray.pipelines.predict.answers import Answers
+
+    card, answers = (
+        json.loads(Path(f).read_text()) for f in ("binary/model/model.json", "binary-predicted/answers.json")
+    )
+    for slide, answer in answers["found"][""].items():
+        shard = stat(os.path.abspath(f"imported/features/toy/{slide}.parquet"))
+        answer["key"] = key_for(key_for(card["weights"], card["settings"]), (shard,))[:24]
+    Path("binary-predicted/answers.json").write_text(json.dumps(answers))
+    before = probabilities("binary-predicted/predictions.csv")
+    monkeypatch.setattr(Answers, "collect", None)
+    pulmo_ray.predict("imported", model="binary", out="binary-predicted", **NEW)
+    pd.testing.assert_frame_equal(probabilities("binary-predicted/predictions.csv"), before)
+
+
+def test_a_study_goes_on_without_extracting_or_training(cluster, version_1):
+    work = written_at("study/stores/*/features/*/*", "study/tasks/pattern/trials/*")
+    before = probabilities("study/tasks/pattern/external/hospital_b/predictions.csv")
+    assert not pulmo_ray.run("study.yaml").failures
+    assert written_at("study/stores/*/features/*/*", "study/tasks/pattern/trials/*") == work
+    after = probabilities("study/tasks/pattern/external/hospital_b/predictions.csv")
+    pd.testing.assert_frame_equal(after, before, atol=1e-6)
+
+
+def test_a_model_predicts_from_slides_into_its_earlier_folder(cluster, version_1):
+    before = probabilities("attention-predicted/predictions.csv")
+    pulmo_ray.predict("b/slides/H000-1.svs", model="attention", encoder="tiny", out="attention-predicted")
+    pd.testing.assert_frame_equal(probabilities("attention-predicted/predictions.csv"), before, atol=1e-4)
+    assert Path("attention-predicted/heatmaps/H000-1.png").exists()
+
+
+@pytest.fixture
+def adapter(version_1):
+    """Its record names the base encoder by the path that it had when it was written."""
+    record = Path("adapter/pretraining.json")
+    record.write_text(record.read_text().replace("/tmp/specimens", str(version_1)))
+
+
+def test_an_adapter_gives_the_features_that_it_gave(cluster, adapter):
+    pulmo_ray.extract("b/slides", encoder="adapter", precision="fp32", out="again")
+    expected = shards_of("adapted-store")
+    for name, shard in shards_of("again").items():
+        assert shard.info.recipe.weights == expected[name].info.recipe.weights
+        np.testing.assert_allclose(shard.embeddings, expected[name].embeddings, atol=2e-3)
+
+
+def test_pretraining_goes_on_from_its_checkpoint(cluster, adapter):
+    from pulmo_ray.pipelines.pretrain.cutting import Cut
+
+    cuts = [Cut.read(str(path.with_suffix(""))) for path in Path("adapter/tiles").glob("*.json")]
+    assert sum(cut.tiles for cut in cuts) == read_csv("adapter/slides.csv")["tiles"].sum()
+    weights, history = Path("adapter/adapter_model.safetensors").read_bytes(), read_csv("adapter/history.csv")
+    for name in ("pretraining.json", "adapter_model.safetensors", "history.csv"):
+        os.remove(f"adapter/{name}")
+    pulmo_ray.pretrain("b/slides", encoder="tiny", steps=2, batch=2, prototypes=16, out="adapter")
+    assert Path("adapter/adapter_model.safetensors").read_bytes() == weights
+    pd.testing.assert_frame_equal(read_csv("adapter/history.csv"), history)
+
+
+def test_the_other_commands_know_their_folders(version_1):
+    shutil.copy("schedule/schedule.csv", "before.csv")
+    pulmo_ray.readers_assign("readers.csv", cases="reads.csv", out="schedule")
+    assert Path("schedule/schedule.csv").read_bytes() == Path("before.csv").read_bytes()
+    assert len(pulmo_ray.readers_analyse("reads.csv", resamples=100, permutations=100, out="analysis").table)
+    assert len(pulmo_ray.compare(["sweep/predictions.csv", "binary/predictions.csv"], out="comparison").table)
+    assert not pulmo_ray.export_features("study/stores/hospital_b", out="exported").failures
+    pulmo_ray.evaluate("survival/predictions.csv", resamples=100, out="evaluation")
+    assert {path.stem for path in Path("evaluation").glob("*.csv")} == {"metrics", "survival", "kaplan_meier"}
+    assert [path.name for path in Path("evaluation/figures").iterdir()] == ["kaplan_meier.svg"]
