@@ -179,6 +179,33 @@ def random_classified(rng, count, classes=3, skill=1.5, label=None, **ids):
     return classified(label, odds / odds.sum(axis=1, keepdims=True), **ids)
 
 
+def auc_within_folds(table, name):
+    """scikit-learn's AUC of each fold, weighted by the fold's pairs."""
+    from sklearn.metrics import roc_auc_score
+
+    folds = [(rows["label"] == name, rows[f"prob_{name}"]) for _, rows in table.groupby("fold")]
+    folds = [(truth, score) for truth, score in folds if truth.nunique() == 2]
+    pairs = [truth.sum() * (~truth).sum() for truth, _ in folds]
+    return np.average([roc_auc_score(*fold) for fold in folds], weights=pairs)
+
+
+def files_in(folder):
+    """The content of every file below a folder, by relative path."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def write_bags(folder, names, seed=0, width=8):
+    """Features as TRIDENT writes them, for `pulmo import`."""
+    import h5py
+
+    rng = np.random.default_rng(seed)
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for name in names:
+        with h5py.File(Path(folder, f"{name}.h5"), "w") as file:
+            file["features"], file["coords"] = rng.normal(size=(4, width)), np.c_[np.arange(4) * 256, np.zeros(4, int)]
+    return folder
+
+
 def survival(time, event, risk, patient=None, fold=None):
     return Survival(
         *_ids(len(time), patient, fold), np.asarray(time, float), np.asarray(event, bool), np.asarray(risk, float)

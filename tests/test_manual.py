@@ -38,7 +38,7 @@ def blocks(kind):
 
 def make_inputs(tiny):
     for seed, (slides, table, patients) in enumerate([("slides", "clinical.xlsx", 15), ("new", "new.csv", 4)]):
-        generate_cohort(made := str(seed), patients, 4, seed=seed)
+        generate_cohort(made := str(seed), patients, 4, seed=seed, prefix="GH"[seed])
         shutil.move(f"{made}/slides", slides)
         rows = read_csv(Path(made, "labels.csv")).assign(diagnosis=lambda r: r["pattern"], months=lambda r: r["age"])
         rows.assign(died=1).to_csv(table, index=False) if seed else rows.assign(died=1).to_excel(table, index=False)

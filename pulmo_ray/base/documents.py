@@ -1,32 +1,79 @@
-"""Versioned JSON files."""
+"""Versioned JSON files. An older version is migrated as it is read, and a newer one is refused."""
 
 import hashlib
 import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError
 
+Document = dict[str, Any]
 
-def read_document(url: str, known_format: int) -> dict[str, Any] | None:
-    """None for a file that is missing or damaged. One of another format is refused."""
+
+@dataclass(frozen=True)
+class Format:
+    """One stored format.
+
+    Attributes:
+        version: The version that is written.
+        migrations: For an older version, the function that turns it into the next. A version that has no entry
+            is read as it is.
+        checksum_since: The first version whose documents carry a checksum of their own content.
+    """
+
+    version: int
+    migrations: Mapping[int, Callable[[Document], Document]] = field(default_factory=dict)
+    checksum_since: int | None = None
+
+    def encode(self, document: Document, indent: int | None = None) -> bytes:
+        stamped = {"format": self.version, **document}
+        if self.checksum_since:
+            stamped["checksum"] = _checksum(json.loads(json.dumps(stamped)))
+        return json.dumps(stamped, indent=indent).encode()
+
+    def decode(self, data: bytes, where: str) -> Document:
+        """Return the document in the current version, without its format and checksum.
+
+        Raises:
+            ValueError: It is damaged.
+            InputError: It is of a newer version.
+        """
+        document = json.loads(data)
+        version = document.get("format") if isinstance(document, dict) else None
+        if not isinstance(version, int) or version < 1:
+            raise ValueError("it does not state its format")
+        if version > self.version:
+            raise InputError(
+                f"{where} has format {version}, and this version reads up to format {self.version}. Upgrade pulmo_ray."
+            )
+        stated = document.pop("checksum", None)
+        if self.checksum_since and version >= self.checksum_since and stated != _checksum(document):
+            raise ValueError("it has changed since it was written")
+        del document["format"]
+        for older in range(version, self.version):
+            if older in self.migrations:
+                document = self.migrations[older](document)
+        return document
+
+
+def _checksum(document: Document) -> str:
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+
+def read_document(url: str, format: Format) -> Document | None:
+    """Read a JSON file, or return None if it is missing or damaged."""
     try:
-        document = json.loads(storage.read_if_there(url))
-        require_format(document.pop("format"), known_format, url)
-    except (ValueError, KeyError, TypeError, AttributeError):
+        return format.decode(storage.read_if_there(url), url)
+    except (ValueError, KeyError, TypeError):
         return None
-    return document
 
 
-def write_document(url: str, format: int, *, indent: int | None = None, **facts: Any) -> None:
-    storage.write(url, json.dumps({"format": format, **facts}, indent=indent).encode())
+def write_document(url: str, format: Format, *, indent: int | None = None, **document: Any) -> None:
+    storage.write(url, format.encode(document, indent))
 
 
 def key_for(*parts: object) -> str:
-    """A name for whatever depends on `parts` alone."""
+    """Return the SHA-256 hex digest of `parts`, for use as a cache key."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-def require_format(found: object, known: int, where: str) -> None:
-    if found != known:
-        raise InputError(f"{where} has format {found}, and this version reads format {known}. Upgrade pulmo_ray.")

@@ -31,6 +31,11 @@ def is_file_name(name: str) -> bool:
     return 0 < len(name.encode()) <= 200 and name.isprintable() and name[0] != "." and not set(name) & set("/\\")
 
 
+def stays_inside(path: str) -> bool:
+    """Whether a relative path, such as one read from a file, leads to a file below its folder."""
+    return "\0" not in path and all(part not in ("", ".", "..") for part in path.split("/"))
+
+
 def short_names(urls: Sequence[str]) -> list[str]:
     """What tells the paths apart: runs/a/predictions.csv and runs/b/predictions.csv are a and b."""
     paths = [url.split("/") for url in urls]

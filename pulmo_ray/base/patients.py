@@ -1,9 +1,12 @@
 """Whose sample each row of a table is. Splits and intervals both rest on this."""
 
+import re
+
 import pandas as pd
 
 from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.base.spelling import is_missing, one_spelling
+from pulmo_ray.base.same_patient import describe_groups, patient_groups, patient_key
+from pulmo_ray.base.spelling import is_missing, key_of, one_spelling
 from pulmo_ray.base.tables import Table
 
 SLIDE_COLUMNS = ("slide_id", "slide", "slides", "wsi", "filename", "slide_name", "sample_id")
@@ -11,6 +14,12 @@ SLIDE_COLUMNS = ("slide_id", "slide", "slides", "wsi", "filename", "slide_name",
 PATIENT_COLUMNS = (
     *("bcr_patient_barcode", "patient_id", "patient", "patient_no", "patient_number", "mrn"),
     *("subject_id", "subject", "case_submitter_id", "case_id", "case"),
+)
+_PATIENT_NAME = re.compile(
+    r"(anon|anonymi[sz]ed|pseudo|study|unique|original|orig|true|real)?"
+    r"((patient|pat|pt|subject|subj|participant|person|donor|individual|case)"
+    r"(id|uid|uuid|identifier|no|nr|num|number|code|key|barcode|name|hash|mrn|pseudonym)?"
+    r"|pid|mrn|empi|pseudonym|(medicalrecord|hospital|nhs|chart)(no|nr|num|number))"
 )
 _BARCODE = r"(?i)(?:^|[/\\])(TCGA-[A-Z0-9]{2}-[A-Z0-9]{4})"
 
@@ -25,9 +34,32 @@ def barcodes(ids: pd.Series) -> pd.Series:
     return ids.str.extract(_BARCODE, expand=False).str.upper()
 
 
-def patient_ids(table: Table, patient_col: str | None, samples: pd.Series) -> pd.Series:
-    """A TCGA barcode in the sample's id or the patient's overrules the table, where it is often the slide's."""
+def patient_column(table: Table, patient_col: str | None) -> str | None:
+    """Find the column of patients. Unless the user named it, no other column may say that two of them are one."""
     column = find_column(table, patient_col, PATIENT_COLUMNS)
+    if patient_col or column is None:
+        return column
+    for other in table.cells:
+        if other != column and _PATIENT_NAME.fullmatch(key_of(other)) and _joins_patients(table, other, column):
+            raise InputError(
+                f"{table.url}: the patients may be in {column} or in {other}. Some rows with one {other} differ in "
+                f"{column}, and would be split as different people. If they are one person, give --patient-col "
+                f"'{other}'; if not, give --patient-col '{column}'."
+            )
+    return column
+
+
+def _joins_patients(table: Table, other: str, column: str) -> bool:
+    table = table.rows(~is_missing(table.cells[table.require(other)]) & ~is_missing(table.cells[column]))
+    ours, theirs = (pd.Series(patient_groups(table.cells[name])) for name in (column, other))
+    # A column of two values is a flag, such as case or control. A public id is the patient's, whatever else repeats.
+    is_public = all(patient_key(name).archive for name in table.cells[column])
+    return theirs.nunique() > 2 and not is_public and bool((ours.groupby(theirs).nunique() > 1).any())
+
+
+def patient_ids(table: Table, patient_col: str | None, samples: pd.Series) -> pd.Series:
+    """Each row's patient. A TCGA barcode in the sample's id or the patient's overrules the table."""
+    column = patient_column(table, patient_col)
     known = barcodes(samples)
     if column is None:
         if known.isna().any():
@@ -46,14 +78,15 @@ def patient_ids(table: Table, patient_col: str | None, samples: pd.Series) -> pd
     return known.fillna(known.groupby(stated).transform("first")).fillna(stated)
 
 
-def doubts(table: Table, patient_col: str | None, patients: pd.Series) -> list[str]:
-    """Ways in which one patient may have been taken for two."""
+def patient_notes(table: Table, patient_col: str | None, patients: pd.Series) -> list[str]:
+    """Say where one patient may have been taken for two."""
     notes, column = [], find_column(table, patient_col, PATIENT_COLUMNS)
     if not patient_col and column and "case" in column.casefold() and barcodes(patients).isna().any():
         notes.append(
             f"Patients are from {column}. If one can have several cases, name another column with --patient-col."
         )
-    ids = patients.drop_duplicates()
-    if len(alike := ids[ids.str.lstrip("0").duplicated(keep=False)]):
-        notes.append(f"These are taken as different patients, though only leading zeros differ: {some(sorted(alike))}.")
+    if groups := describe_groups(patients):
+        notes.append(
+            f"These ids may be of one patient, so they stay together in every split and resample: {some(groups)}."
+        )
     return notes

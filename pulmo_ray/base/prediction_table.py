@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from pulmo_ray.base.errors import InputError, many, some
-from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, doubts, find_column, patient_ids
-from pulmo_ray.base.predictions import MAX_CLASSES, MAX_FOLDS, MAX_ROWS, OVERALL, Classified, Survival
-from pulmo_ray.base.spelling import fold_spelling, is_missing, one_spelling
+from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, find_column, patient_ids, patient_notes
+from pulmo_ray.base.predictions import MAX_CLASSES, MAX_FOLDS, MAX_ROWS, OVERALL, RISK_GROUPS, Classified, Survival
+from pulmo_ray.base.spelling import fold_spelling, is_missing, lacks_result, one_spelling
 from pulmo_ray.base.tables import Table, read_table
 
 _LABEL_COLUMNS = ("label", "truth", "true_label", "y_true", "target")
@@ -25,7 +25,7 @@ def read_predictions(url: str, patient_col: str | None = None) -> tuple[Classifi
         raise InputError(f"{url} has neither prob_<class> columns nor time, event and risk. Is it of predictions?")
     classes = _classes(url, columns) if columns else ()
     truths = [table.require(*_LABEL_COLUMNS)] if columns else [table.require("time"), table.require("event")]
-    unknown = np.any([is_missing(table.cells[column]) for column in truths], axis=0)
+    unknown = np.any([lacks_result(table.cells[column]) for column in truths], axis=0)
     if columns:  # A class may be called "unknown".
         unknown &= _codes(table.cells[truths[0]], classes) < 0
     if unknown.all():
@@ -39,7 +39,7 @@ def read_predictions(url: str, patient_col: str | None = None) -> tuple[Classifi
     table.refuse(samples.duplicated(), id_column, "each sample may appear once. Give every row its own sample_id")
     ids = samples.to_numpy(object), patient_ids(table, patient_col, samples).to_numpy(object), _folds(table)
     found = _classified(table, ids, truths[0], columns, classes) if columns else _survival(table, ids, *truths)
-    notes += doubts(table, patient_col, pd.Series(found.patient, dtype=str))
+    notes += patient_notes(table, patient_col, pd.Series(found.patient, dtype=str))
     spread = pd.Series(found.fold).groupby(found.cluster).nunique() > 1
     if spread.any():
         notes.append(
@@ -98,7 +98,26 @@ def _classified(
             f"{table.url}, row {table.cells.index[off[0]]}: the probabilities sum to {total[off[0]]:.4g}, not to 1 "
             f"({len(off)} such rows). Give every class its column, with four decimals or more."
         )
-    return Classified(*ids, classes, codes, probability.clip(0, 1))
+    calls = _stated(table, "call", classes)
+    return Classified(*ids, classes, codes, probability.clip(0, 1), _positive(table, classes), calls)
+
+
+def _stated(table: Table, name: str, values: tuple[str, ...]) -> np.ndarray | None:
+    """Each row's position in `values`, from an optional column. None if it is absent or empty."""
+    if (column := table.find(name)) is None:
+        return None
+    codes = _codes(table.cells[column], values)
+    if (codes < 0).all() and is_missing(table.cells[column]).all():
+        return None
+    table.refuse(codes < 0, column, f"write one of {some(values, 10)} in every row, or rename the column")
+    return codes
+
+
+def _positive(table: Table, classes: tuple[str, ...]) -> str | None:
+    if (codes := _stated(table, "positive", classes)) is None:
+        return None
+    table.refuse(codes != codes[0], table.require("positive"), "every row must name the same positive class")
+    return classes[codes[0]]
 
 
 def _survival(table: Table, ids: tuple[np.ndarray, np.ndarray, np.ndarray], time: str, event: str) -> Survival:
@@ -106,4 +125,6 @@ def _survival(table: Table, ids: tuple[np.ndarray, np.ndarray, np.ndarray], time
     table.refuse(times < 0, time, "a time cannot be negative")
     codes = _codes(table.cells[event], ("0", "1", "false", "true", "no", "yes"))
     table.refuse(codes < 0, event, "write 1 for an event, and 0 for censored")
-    return Survival(*ids, times, codes % 2 == 1, table.numbers(table.require("risk")))
+    calls = _stated(table, "call", RISK_GROUPS)
+    risk = table.numbers(table.require("risk"))
+    return Survival(*ids, times, codes % 2 == 1, risk, None if calls is None else calls == 1)

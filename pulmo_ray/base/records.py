@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
 
 from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.names import is_file_name
 
 if TYPE_CHECKING:
     import numpy as np
@@ -49,6 +50,13 @@ class Recipe(Record):
     imported_from: str | None = None
     imported_width: int | None = None
 
+    @field_validator("encoder")
+    @classmethod
+    def _names_a_folder(cls, encoder: str) -> str:
+        if not is_file_name(encoder):
+            raise ValueError(f"'{encoder}' cannot name a folder")
+        return encoder
+
     def require_same(self, other: "Recipe", where: str, remedy: str) -> None:
         """Refuse to mix features: `other`, found at `where`, must have been made in the same way."""
         if self != other:
@@ -65,6 +73,24 @@ def _differences(name: str, ours: Any, theirs: Any) -> Iterator[str]:
             yield from _differences(f"{name}.{key}", ours[key], theirs[key])
     elif ours != theirs:
         yield f"{name} is {theirs} there, not {ours}"
+
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+
+
+class DecisionRule(Record):
+    """How one model's outputs become calls.
+
+    Attributes:
+        thresholds: For a class, the probability from which it is called. For survival, the `risk` above which
+            it is high. Without any, the likeliest class is called, and a risk gets no call.
+        triage: For a class, the probability from which a case is cleared without review.
+        risk_offset: What is subtracted from each raw risk.
+    """
+
+    thresholds: dict[str, FiniteFloat] = {}
+    triage: dict[str, Probability] = {}
+    risk_offset: FiniteFloat = 0.0
 
 
 class Origin(Record):
@@ -92,6 +118,8 @@ class ShardInfo(Origin):
     scanner: str | None = None
     reader: str | None = None
     precision: str | None = None
+    # Other hashes by which the slide is known: of its features, and of the file that exported features came from.
+    aliases: tuple[str, ...] = Field((), exclude=True)
 
     @property
     def origin(self) -> Origin:

@@ -11,6 +11,16 @@ _MISSING = re.compile(
     r"|n/d|\?|\.|'?--+|[–—]|\[[a-z ]+\]|#[a-z/0]+[!?]",
     re.IGNORECASE,
 )
+# What a laboratory writes in place of a result.
+_NO_RESULT = re.compile(
+    r"(results? )?(pending|awaited|outstanding)|awaiting( results?)?|in progress|tb[dc]|to be (determined|confirmed)"
+    r"|qns|q\.n\.s|quantity not sufficient"
+    r"|(insufficient|inadequate|no) (tissue|material|sample|dna|cells|results?|data)"
+    r"|not (tested|performed|known|determined|evaluable|assessable|recorded|specified|stated|sequenced|run|requested)"
+    r"|untested|unavailable|unk|n\.?d|(test|assay|qc) fail(ed|ure)?|failed (test|assay|qc)|cancell?ed"
+)
+# These can be a class too, as in adequate against inadequate.
+_MAYBE_NO_RESULT = re.compile(r"fail(ed|ure)?|invalid|insufficient|inadequate|unsatisfactory|inconclusive")
 
 
 def key_of(name: str) -> str:
@@ -23,6 +33,17 @@ def is_missing(cells: pd.Series) -> pd.Series:
     values = cells.unique()
     dash_is_a_value = any(value.strip("+123") == "" and "+" in value for value in values)
     return cells.isin([v for v in values if _MISSING.fullmatch(v) or (v == "-" and not dash_is_a_value)])
+
+
+def lacks_result(cells: pd.Series) -> pd.Series:
+    """Which cells are missing, or say that a test has no result. `failed` does so only beside two other values."""
+    missing = is_missing(cells)
+    words = {value: fold_spelling(value.replace("_", " ")) for value in cells[~missing].unique()}
+    markers = {value for value, word in words.items() if _NO_RESULT.fullmatch(word)}
+    doubtful = {value for value, word in words.items() if _MAYBE_NO_RESULT.fullmatch(word)}
+    if len({words[value] for value in words.keys() - markers - doubtful}) >= 2:
+        markers |= doubtful
+    return missing | cells.isin(markers)
 
 
 def fold_spelling(value: str) -> str:

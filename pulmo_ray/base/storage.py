@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from errno import EDQUOT, ENOSPC
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pulmo_ray.base import buckets
 from pulmo_ray.base.errors import InputError, OutageError
@@ -161,16 +161,39 @@ def write(url: str, data: bytes | memoryview) -> None:
                 raise InputError(f"{url}: no such bucket. Create it first.") from error
             return
         path = Path(url)
-        path.parent.mkdir(parents=True, exist_ok=True)
         draft = Path(draft_in(str(path.parent)))
         try:
-            with open(draft, "wb") as file:
+            with _create(draft) as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _create(path: Path) -> IO[bytes]:
+    """Open a new file, and make its folder. Another process may remove that folder while it is still empty."""
+    for _ in range(3):
+        with suppress(FileNotFoundError, FileExistsError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return open(path, "wb")
+    return open(path, "wb")
+
+
+def nearest_existing(folder: str) -> str:
+    """Return `folder` if it exists, or else its nearest parent that does."""
+    while not is_remote(folder) and not os.path.exists(folder):
+        folder = parent(folder)
+    return folder
+
+
+def remove_empty_folders(folder: str, below: str) -> None:
+    """Remove `folder` and its parents while they are empty, stopping at `below`. Buckets have no folders."""
+    with suppress(OSError):
+        while not is_remote(folder) and folder != below:
+            os.rmdir(folder)
+            folder = parent(folder)
 
 
 def delete(url: str) -> None:
@@ -197,9 +220,3 @@ def download(file: File, path: Path) -> None:
                 data, start = data[written:], start + written
 
         list(pool.map(copy, range(0, file.size, _RANGE_BYTES)))
-
-
-def require_writable(folder: str) -> None:
-    """Find out before the work, not after it."""
-    write(probe := draft_in(folder), b"")
-    delete(probe)

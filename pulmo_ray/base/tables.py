@@ -14,7 +14,7 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, many, suggest
-from pulmo_ray.base.spelling import is_missing, key_of, one_spelling
+from pulmo_ray.base.spelling import key_of, lacks_result, one_spelling
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", *WORKBOOK_SUFFIXES)
@@ -66,7 +66,7 @@ class Table:
 
     def categories(self, column: str) -> pd.Series:
         """A column with one spelling of each value, and NaN where it is missing."""
-        return one_spelling(self.cells[column]).mask(is_missing(self.cells[column]))
+        return one_spelling(self.cells[column]).mask(lacks_result(self.cells[column]))
 
     def numbers(self, column: str, *, optional: bool = False) -> np.ndarray:
         """A column of finite numbers, with decimal points or commas; NaN where an `optional` one is missing."""
@@ -83,7 +83,7 @@ class Table:
         values[percent] /= 100
         bad = ~np.isfinite(values)
         if optional:
-            bad[bad] = ~is_missing(cells[bad]).to_numpy()
+            bad[bad] = ~lacks_result(cells[bad]).to_numpy()
         self.refuse(bad, column, "a number is needed")
         return values
 
@@ -181,10 +181,6 @@ def _table(url: str, rows: list[Sequence[Any]], header_at: int) -> Table:
     if not body:
         raise InputError(f"{url} has no rows below a header.")
     return Table(url, pd.DataFrame(list(body.values()), index=list(body), columns=header, dtype=str))
-
-
-def write_csv(url: str, frame: pd.DataFrame) -> None:
-    storage.write(url, as_csv(frame))
 
 
 def as_csv(frame: pd.DataFrame) -> bytes:

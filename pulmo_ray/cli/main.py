@@ -22,6 +22,17 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
+class _Once(argparse.Action):
+    """Store an option's value. argparse's own action would let a second value replace the first."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        if (earlier := getattr(namespace, self.dest, value)) != value:
+            raise InputError(
+                f"{option} is given twice ({earlier}, {value}), and takes one value. Run the command once for each."
+            )
+        setattr(namespace, self.dest, value)
+
+
 def _add_option(parser: argparse.ArgumentParser, name: str, field: FieldInfo, positional: bool) -> None:
     shown = not field.is_required() and field.default not in (None, False, [])
     default = ", ".join(field.default) if isinstance(field.default, list) else field.default
@@ -35,7 +46,9 @@ def _add_option(parser: argparse.ArgumentParser, name: str, field: FieldInfo, po
         how["action"] = "store_true"
     elif origin is list:
         how["action"] = "append"
-    elif origin is Literal:
+    else:
+        how["action"] = _Once
+    if origin is Literal:
         how["metavar"] = "|".join(get_args(field.annotation))
     parser.add_argument(flag(name), default=argparse.SUPPRESS, **how)
 

@@ -1,17 +1,18 @@
 """From a spreadsheet and a set of slides to samples and folds, with everything refused that would leak."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.base.predictions import MAX_CLASSES, OVERALL
+from pulmo_ray.base.errors import InputError, many, some
+from pulmo_ray.base.predictions import MAX_CLASSES, OVERALL, Classified, Predictions, Survival, class_order
 from pulmo_ray.base.spelling import fold_spelling
 from pulmo_ray.base.tables import Table
 from pulmo_ray.cohort.given_splits import read_splits
 from pulmo_ray.cohort.labels import read_labels, site_of
-from pulmo_ray.cohort.samples import Matched, conflicts, make_samples, match_slides
+from pulmo_ray.cohort.overlap import Contents
+from pulmo_ray.cohort.samples import Matched, conflicts, make_samples, match_slides, namesakes
 from pulmo_ray.cohort.splits import make_splits, require_trainable, split_table
 from pulmo_ray.config.cohort import CohortOptions
 from pulmo_ray.config.train import TaskOptions
@@ -30,20 +31,46 @@ class Cohort:
 
 
 def read_samples(
-    options: CohortOptions, fingerprints: Mapping[str, str], *expect: str | None, may_lack_classes: bool = False
+    options: CohortOptions, contents: Contents, *expect: str | None, may_lack_classes: bool = False
 ) -> tuple[Table, pd.DataFrame, Matched]:
-    """The label table, its samples, and how its rows were matched. `fingerprints` has every slide that can be used."""
+    """The label table, its samples, and how its rows were matched. `contents` has every slide that can be used."""
     assert options.labels
-    table, rows, notes = read_labels(options.labels, options, *expect, may_lack_classes=may_lack_classes)
-    matched = match_slides(rows, fingerprints, options, options.labels)
-    if found := conflicts(matched.slides, fingerprints, options):
+    labels = read_labels(options.labels, options, *expect, may_lack_classes=may_lack_classes)
+    matched = match_slides(labels.rows, contents, options, options.labels)
+    found = namesakes(labels.listed, matched.slides["slide"], contents) + conflicts(matched.slides, contents, options)
+    if found:
         raise InputError(f"{options.labels}: {found[0]}")
-    return table, make_samples(matched.slides, options), replace(matched, notes=notes + matched.notes)
+    return labels.table, make_samples(matched.slides, options), replace(matched, notes=labels.notes + matched.notes)
 
 
-def build_cohort(config: TaskOptions, fingerprints: Mapping[str, str], split_as: Cohort | None = None) -> Cohort:
+def blank_predictions(samples: pd.DataFrame, classes: tuple[str, ...], positive: str | None) -> Predictions:
+    """The samples' outcomes, as predictions that say nothing yet. Outcomes that the samples lack are zeros."""
+    zeros = pd.Series(0, samples.index)
+    ids = samples["sample_id"].to_numpy(object), samples["patient_id"].to_numpy(object), zeros.to_numpy()
+    if not classes:
+        time, event = samples.get("time", zeros), samples.get("event", zeros)
+        return Survival(*ids, time.to_numpy(float), event.to_numpy() == 1, np.zeros(len(samples)))
+    labels = samples["label"].map(classes.index) if "label" in samples else zeros
+    return Classified(*ids, classes, labels.to_numpy(int), np.zeros((len(samples), len(classes))), positive)
+
+
+def describe_outcome(samples: pd.DataFrame, options: CohortOptions, positive: str | None) -> list[str]:
+    """Say what is predicted, and in whom."""
+    patients = many(samples["patient_id"].nunique(), "patient")
+    if "label" not in samples:
+        events = int(samples["event"].sum())
+        censored = len(samples) - events
+        return [f"Survival, from {options.time}: {patients}, {events:,} with an event and {censored:,} censored."]
+    counts = some((f"{name} {count:,}" for name, count in sorted(samples["label"].value_counts().items())), 20)
+    lines = [f"Target {options.target}: {many(len(samples), 'sample')} of {patients}. Classes: {counts}."]
+    if positive:
+        lines.append(f"Positive class: {positive}.")
+    return lines
+
+
+def build_cohort(config: TaskOptions, contents: Contents, split_as: Cohort | None = None) -> Cohort:
     """Patients keep the roles that they have in `split_as`."""
-    table, samples, matched = read_samples(config, fingerprints, config.holdout_by)
+    table, samples, matched = read_samples(config, contents, config.holdout_by)
     classes = _classes(samples, config) if config.target else ()
     notes = list(matched.notes)
     if split_as:
@@ -65,9 +92,7 @@ def build_cohort(config: TaskOptions, fingerprints: Mapping[str, str], split_as:
 
 
 def _classes(samples: pd.DataFrame, config: TaskOptions) -> tuple[str, ...]:
-    classes = tuple(
-        sorted(set(samples["label"]), key=lambda name: (len(name) if name.isdigit() else 99, name.casefold()))
-    )
+    classes = tuple(sorted(set(samples["label"]), key=class_order))
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(
             f"{config.labels}: {config.target} has {len(classes)} classes among the matched slides ({some(classes)}), "

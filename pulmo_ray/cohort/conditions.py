@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, suggest
-from pulmo_ray.base.spelling import fold_spelling, is_missing
+from pulmo_ray.base.errors import InputError, many, suggest
+from pulmo_ray.base.spelling import fold_spelling, lacks_result
 from pulmo_ray.base.tables import Table
 
 _CONDITION = re.compile(r"(.+?)\s*(!=|>=|<=|==?|>|<)\s*(.*)", re.DOTALL)
@@ -41,4 +41,25 @@ def meets(table: Table, name: str, relation: str, value: str) -> np.ndarray:
             raise InputError(f"{where}: write the number with a % sign if, and only if, {column} has them.")
         return _ORDERS[relation](table.numbers(column, optional=True), bound / 100 if value.endswith("%") else bound)
     equal = has_value(table.cells[column], value, where)
-    return (~equal & ~is_missing(table.cells[column]) if relation == "!=" else equal).to_numpy()
+    return (~equal & ~lacks_result(table.cells[column]) if relation == "!=" else equal).to_numpy()
+
+
+def apply_conditions(table: Table, texts: list[str], notes: list[str]) -> Table:
+    """Keep the rows that meet every condition, and add to `notes` how many each one leaves out."""
+    kept = np.ones(len(table.cells), bool)
+    for index, text in enumerate(texts):
+        name, relation, value = parse_condition(text)
+        # Equality is checked on the whole table, so that a value is not called absent for an earlier condition.
+        is_met = np.zeros_like(kept)
+        among = kept if relation in _ORDERS else np.ones_like(kept)
+        is_met[among] = meets(table.rows(among), name, relation, value)
+        if not (kept & is_met).any():
+            together = " ".join(f"--where {earlier}" for earlier in texts[: index + 1])
+            hint = " Every condition must hold; for either of two values, write COLUMN=A,B." if index else ""
+            raise InputError(f"{table.url}: no row is left after {together}.{hint}")
+        note = f"--where {text} keeps {(kept & is_met).sum():,} of {kept.sum():,} rows."
+        if blank := int((kept & ~is_met & lacks_result(table.cells[table.require(name)])).sum()):
+            note += f" Of those left out, {many(blank, 'has', 'have')} no {name}."
+        notes.append(note)
+        kept &= is_met
+    return table.rows(kept)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.spelling import is_missing
+from pulmo_ray.base.spelling import lacks_result
 from pulmo_ray.cohort.cohort import Cohort
 from pulmo_ray.cohort.labels import site_of
 from pulmo_ray.config.cohort import LabelOptions
@@ -23,7 +23,7 @@ def read_covariates(cohort: Cohort, names: list[str], options: LabelOptions) -> 
     for column in dict.fromkeys(map(table.require, names)):
         if column in _outcomes(cohort, options):
             raise InputError(f"--covariates {column}: that is the outcome itself.")
-        known = table.cells[column][~is_missing(table.cells[column])]
+        known = table.cells[column][~lacks_result(table.cells[column])]
         if known.str.fullmatch(r"[+\-−]?[\d.,]+\s?%?").mean() > 0.8:
             columns[column] = pd.Series(table.numbers(column, optional=True), table.cells.index)
         elif not 0 < (values := table.categories(column)).nunique() <= _MAX_LEVELS:

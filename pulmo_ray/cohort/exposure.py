@@ -1,6 +1,5 @@
 """Which patients an encoder has seen in pretraining, and which slides keep them out of it."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -8,10 +7,12 @@ import pandas as pd
 
 from pulmo_ray.base.errors import InputError, many, some
 from pulmo_ray.base.names import PATH_COLUMNS, slide_id_of
-from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, patient_ids
+from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, patient_column, patient_ids
 from pulmo_ray.base.records import Seen
+from pulmo_ray.base.same_patient import patient_groups, patient_key
 from pulmo_ray.base.spelling import fold_spelling, is_missing
 from pulmo_ray.cohort.labels import read_clinical
+from pulmo_ray.cohort.overlap import Contents
 from pulmo_ray.config.cohort import CohortOptions
 from pulmo_ray.config.options import IdOptions
 
@@ -19,7 +20,7 @@ TRANSDUCTIVE = "Transductive: the encoder saw slides of tested patients in pretr
 
 
 def slides_by_patient(options: IdOptions, *urls: str | None) -> dict[str, set[str]]:
-    """Every slide that the tables give each patient, with or without a label. Both kinds of id are folded.
+    """Every slide that the tables give each patient, with or without a label. Slide ids are folded.
 
     In a table without patients, each slide stands for itself.
     """
@@ -31,11 +32,11 @@ def slides_by_patient(options: IdOptions, *urls: str | None) -> dict[str, set[st
     for table in tables:
         column = table.find(*filter(None, [options.slide_col]), *SLIDE_COLUMNS, *PATH_COLUMNS)
         slides = table.cells[column] if column else pd.Series("", table.cells.index)
-        named = table.find(*filter(None, [options.patient_col]), *PATIENT_COLUMNS) or column
+        named = patient_column(table, options.patient_col and table.find(options.patient_col)) or column
         named = named or table.require("patient_id", remedy="Name it with --patient-col.")
         known = ~is_missing(table.cells[named])
         for patient, cell in zip(patient_ids(table.rows(known), named, slides[known]), slides[known], strict=True):
-            owned[fold_spelling(patient)] |= {_key(name) for name in cell.split(";") if name.strip()}
+            owned[patient] |= {_key(name) for name in cell.split(";") if name.strip()}
     return owned
 
 
@@ -53,16 +54,31 @@ def seen_of(fingerprints: Iterable[tuple[str, str]]) -> Seen:
     return Seen(slides=frozenset(map(fold_spelling, ids)), fingerprints=contents, barcodes=_barcodes(ids))
 
 
-def _stems(key: str) -> list[str]:
-    """`s1_0_0` may be a patch of the slide `s1`, and `p1-a` a slide of the patient `p1`."""
-    return [key[: gap.start()] for gap in re.finditer(r"[\W_]|$", key)]
+def _names_in(slide_id: str) -> set[str]:
+    """`s1_0_0` may be a patch of the slide `s1`, and `p1-a` a slide of the patient `P001`."""
+    key = patient_key(slide_id)
+    return {key.name, *key.aliases}
+
+
+def _names_of(patients: Iterable[str], owned: Mapping[str, set[str]]) -> dict[str, set[str]]:
+    """For each patient, every id in the tables that may be theirs."""
+    ids = list(dict.fromkeys([*patients, *owned]))
+    groups = dict(zip(ids, patient_groups(ids).tolist(), strict=True))
+    members = defaultdict(set)
+    for name, group in groups.items():
+        members[group].add(name)
+    return {patient: members[groups[patient]] for patient in patients}
+
+
+def _slides_in_tables(names: Iterable[str], owned: Mapping[str, set[str]]) -> set[str]:
+    return {slide for name in names for slide in owned.get(name, ())}
 
 
 def slides_of(patients: Iterable[str], owned: Mapping[str, set[str]], slide_ids: Iterable[str]) -> set[str]:
     """The patients' slides: those whose id is, or begins with, the patient's or that of a slide in the tables."""
-    wanted = set(map(fold_spelling, patients))
-    wanted |= {slide for patient in wanted for slide in owned.get(patient, ())}
-    return {name for name in slide_ids if not wanted.isdisjoint(_stems(fold_spelling(name)))}
+    names = set[str]().union(*_names_of(list(patients), owned).values())
+    wanted = {patient_key(name).name for name in names | _slides_in_tables(names, owned)}
+    return {name for name in slide_ids if not wanted.isdisjoint(_names_in(name))}
 
 
 def excluded(options: IdOptions, url: str, links: list[str], slide_ids: list[str]) -> tuple[set[str], list[str]]:
@@ -74,11 +90,8 @@ def excluded(options: IdOptions, url: str, links: list[str], slide_ids: list[str
     named = set().union(*listed.values())
     # Whoever owns a slide that is named is kept out whole.
     found = slides_of([*listed, *(patient for patient, own in owned.items() if own & named)], owned, slide_ids)
-    stems = {stem for name in slide_ids for stem in _stems(fold_spelling(name))}
-    absent = {patient: {patient, *owned[patient]} for patient in listed if stems.isdisjoint({patient, *owned[patient]})}
-    unpadded = {stem.lstrip("0") for stem in stems}
-    if near := [patient for patient, ids in absent.items() if any(name.lstrip("0") in unpadded for name in ids)]:
-        raise InputError(f"{url}: {some(near, 3)} differ from slides' ids only in leading zeros. Write them the same.")
+    present = set[str]().union(*map(_names_in, slide_ids))
+    absent = [p for p in listed if present.isdisjoint(patient_key(name).name for name in {p, *owned[p]})]
     if not found:
         raise InputError(
             f"--exclude {url} matches no slide: it has {some(listed, 3)}, and the slides are {some(slide_ids, 3)}. "
@@ -92,7 +105,7 @@ def excluded(options: IdOptions, url: str, links: list[str], slide_ids: list[str
 
 
 def is_transductive(
-    tested: pd.DataFrame, options: CohortOptions, fingerprints: Mapping[str, str], seen: Seen | None, encoder: str
+    tested: pd.DataFrame, options: CohortOptions, contents: Contents, seen: Seen | None, encoder: str
 ) -> bool:
     """Whether the encoder saw a patient of the `tested` samples, which is refused unless the options allow it.
 
@@ -102,17 +115,20 @@ def is_transductive(
     if seen is None:
         return False
     owned = slides_by_patient(options, options.labels, options.slide_table)
-    contents = {fold_spelling(name): content for name, content in fingerprints.items()}
+    is_seen = {fold_spelling(name): not seen.fingerprints.isdisjoint(hashes) for name, hashes in contents.items()}
 
-    known = {slide for slide in contents if slide in seen.slides}
+    at_hand = seen.slides & is_seen.keys()
     # Where an id is of two different slides, the ids are another hospital's, and their stems say nothing.
-    is_ours = all(contents[slide] in seen.fingerprints for slide in known)
-    named = {stem for slide in seen.slides - known for stem in (_stems(slide) if is_ours else [slide])}
-    exposed = set()
+    is_ours = all(is_seen[slide] for slide in at_hand)
+    elsewhere = seen.slides - at_hand
+    named = set[str]().union(*map(_names_in, elsewhere))
+    public = {key.name for key in map(patient_key, seen.slides) if key.archive}
+    names, exposed = _names_of(list(tested["patient_id"]), owned), set()
     for patient, slides in zip(tested["patient_id"], tested["slides"], strict=True):
-        own = {*map(fold_spelling, slides), *owned.get(fold_spelling(patient), ())}
-        is_named = not named.isdisjoint(own | ({fold_spelling(patient)} if is_ours else set()))
-        if is_named or patient in seen.barcodes or any(contents.get(slide) in seen.fingerprints for slide in own):
+        own = {*map(fold_spelling, slides), *_slides_in_tables(names[patient], owned)}
+        keys = {patient_key(name).name for name in own | names[patient]}
+        is_named = not named.isdisjoint(keys) if is_ours else not elsewhere.isdisjoint(own)
+        if is_named or not public.isdisjoint(keys) or any(is_seen.get(slide) for slide in own):
             exposed.add(patient)
     if exposed and not options.transductive:
         raise InputError(
@@ -120,3 +136,18 @@ def is_transductive(
             f"{some(sorted(exposed), 3)}. Pretrain with --exclude, or accept that with --transductive."
         )
     return bool(exposed)
+
+
+def public_pretraining_notes(samples: pd.DataFrame, encoder: str, archives: Iterable[str]) -> list[str]:
+    """Say if the samples are from a public archive that the encoder's makers pretrained it on."""
+    sources = [
+        {patient_key(name).archive for name in (patient, *slides)}
+        for patient, slides in zip(samples["patient_id"], samples["slides"], strict=True)
+    ]
+    counts = {archive: sum(archive in own for own in sources) for archive in archives}
+    return [
+        f"{encoder} was pretrained on {archive}, which {count:,} of these {len(samples):,} samples are from. It may "
+        "have seen their slides, so the score can be higher than on new patients."
+        for archive, count in counts.items()
+        if count
+    ]

@@ -7,7 +7,7 @@ import pandas as pd
 
 from pulmo_ray.base.errors import many, some
 from pulmo_ray.cohort.labels import read_labels, site_of
-from pulmo_ray.cohort.samples import conflicts, match_slides
+from pulmo_ray.cohort.samples import conflicts, match_slides, namesakes
 from pulmo_ray.config.cohort import LabelOptions
 
 # Cramér's V from which a model may well learn the source in place of the label.
@@ -20,20 +20,21 @@ class LabelCheck:
 
     def __init__(self, url: str, options: LabelOptions, slide_ids: list[str]) -> None:
         self._options = options
-        table, rows, self._notes = read_labels(url, options)
-        if not options.target and not options.time and (usual := table.find("label", "diagnosis")):
+        labels = read_labels(url, options)
+        if not options.target and not options.time and (usual := labels.table.find("label", "diagnosis")):
             self._options = options.model_copy(update={"target": usual})
-            table, rows, self._notes = read_labels(url, self._options)
-        self._sites = site_of(table, rows["patient"])
-        self._matched = match_slides(rows, slide_ids, options, url)
+            labels = read_labels(url, self._options)
+        self._notes = labels.notes
+        self._sites = site_of(labels.table, labels.rows["patient"])
+        self._matched = match_slides(labels.rows, slide_ids, options, url)
+        self._namesakes = namesakes(labels.listed, self._matched.slides["slide"], slide_ids)
 
     def findings(self, checked: pd.DataFrame) -> Iterator[tuple[str, str]]:
         """Kind and text. `checked` is the table of slides."""
         slides, facts = self._matched.slides, checked.drop_duplicates("slide_id").set_index("slide_id")
         yield from (("labels", note) for note in [*self._notes, *self._matched.notes])
-        yield from (
-            ("conflict", text) for text in conflicts(slides, facts["fingerprint"].dropna().to_dict(), self._options)
-        )
+        contents = {slide: [fingerprint] for slide, fingerprint in facts["fingerprint"].dropna().items()}
+        yield from (("conflict", text) for text in self._namesakes + conflicts(slides, contents, self._options))
         if (outcome := next((name for name in ("label", "event") if name in slides), None)) is None:
             yield "labels", "Name the label column with --target to check it for conflicts and confounding."
             return

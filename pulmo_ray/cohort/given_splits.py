@@ -10,10 +10,11 @@ from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, many, some
 from pulmo_ray.base.names import base_name
 from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS
+from pulmo_ray.base.same_patient import describe_groups
 from pulmo_ray.base.spelling import fold_spelling, is_missing, key_of
 from pulmo_ray.base.tables import Table, read_table
 from pulmo_ray.cohort.samples import IdIndex
-from pulmo_ray.cohort.splits import with_validation
+from pulmo_ray.cohort.splits import SPELL_APART, with_validation
 from pulmo_ray.config.cohort import SplitOptions
 from pulmo_ray.config.options import IdOptions
 
@@ -47,6 +48,13 @@ def read_splits(samples: pd.DataFrame, options: SplitOptions, ids: IdOptions) ->
             raise InputError(
                 f"{url}: in fold {number}, {many(len(shared), 'patient is', 'patients are')} in more than one of "
                 f"train, val and test, which leaks: {some(shared)}. Split by patient, or leave out --splits."
+            )
+        spanning = rows["role"].groupby(rows["sample"].map(samples["group"])).transform("nunique") > 1
+        if spanning.any():
+            alike = describe_groups(rows["sample"][spanning].map(samples["patient_id"]))
+            raise InputError(
+                f"{url}: in fold {number}, these ids have different roles, which leaks if they are of one patient: "
+                f"{some(alike, 3)}. {SPELL_APART}"
             )
         roles = rows.set_index("sample")["role"]
         roles = roles if any(role == "test" for _, role in fold.roles) else roles.replace("val", "test")

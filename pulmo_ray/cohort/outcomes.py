@@ -4,8 +4,8 @@ import re
 
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.base.spelling import fold_spelling, is_missing, key_of, one_spelling
+from pulmo_ray.base.errors import InputError, many, some
+from pulmo_ray.base.spelling import fold_spelling, key_of, lacks_result, one_spelling
 from pulmo_ray.base.tables import Table
 from pulmo_ray.cohort.conditions import has_value
 from pulmo_ray.config.cohort import LabelOptions
@@ -38,9 +38,22 @@ def read_classes(table: Table, options: LabelOptions, notes: list[str], may_lack
     if not options.target:
         return pd.DataFrame(index=table.cells.index)
     column = table.require(options.target)
-    if not options.classes:
-        return _unambiguous(table, column).to_frame("label")
     cells = table.cells[column]
+    labels = _named_classes(cells, options, may_lack) if options.classes else _unambiguous(table, column)
+    no_result = lacks_result(cells)
+    if (rows := labels.isna() & no_result).any():
+        notes.append(f"Left out {many(rows.sum(), 'row')} without a result in {column}: {_tally(cells[rows])}.")
+    if (rows := labels.isna() & ~no_result).any():
+        notes.append(f"Left out {many(rows.sum(), 'row')} whose label --classes does not name: {_tally(cells[rows])}.")
+    return labels.to_frame("label")
+
+
+def _tally(cells: pd.Series) -> str:
+    counts = one_spelling(cells).value_counts()
+    return some(f"{value or 'empty'} ({count:,})" for value, count in sorted(counts.items()))
+
+
+def _named_classes(cells: pd.Series, options: LabelOptions, may_lack: bool) -> pd.Series:
     labels = pd.Series(None, cells.index, object)
     for text in options.classes:
         is_label = "=" not in text or fold_spelling(text) in set(cells.map(fold_spelling))
@@ -51,9 +64,7 @@ def read_classes(table: Table, options: LabelOptions, notes: list[str], may_lack
                 f"--classes {text}: '{cells[chosen & labels.notna()].iloc[0]}' is in another class already."
             )
         labels[chosen] = name.strip() or one_spelling(cells[chosen])
-    if len(dropped := one_spelling(cells[labels.isna() & ~is_missing(cells)]).unique()):
-        notes.append(f"--classes drops the labels {some(sorted(dropped))}.")
-    return one_spelling(labels.dropna().astype(str)).reindex(cells.index).to_frame("label")
+    return one_spelling(labels.dropna().astype(str)).reindex(cells.index)
 
 
 def read_survival(table: Table, options: LabelOptions, notes: list[str]) -> pd.DataFrame:
@@ -80,6 +91,9 @@ def read_survival(table: Table, options: LabelOptions, notes: list[str]) -> pd.D
         )
     if (event == 0).any() and time[event == 0].isna().all():
         raise InputError(f"{table.url}: no censored row has a {options.time}. Name their times with --last-contact.")
+    for reason, rows in {"time": time.isna(), "event status": time.notna() & event.isna()}.items():
+        if rows.any():
+            notes.append(f"Left out {many(rows.sum(), 'row')} without a known {reason}.")
     return pd.DataFrame({"time": time, "event": event})
 
 
@@ -88,7 +102,7 @@ def _event_column(table: Table, time: str) -> str | None:
     names = {key_of(name) for name in (*_EVENT_NAMES, *_CENSORED_NAMES)}
     found = []
     for column, cells in table.cells.items():
-        words = {key_of(word) for word in cells[~is_missing(cells)].unique()}
+        words = {key_of(word) for word in cells[~lacks_result(cells)].unique()}
         if key_of(column) != key_of(time) and (key_of(column) in names or (words and words <= _HAPPENED.keys())):
             found.append(column)
     if len(found) > 1 or (found and _OTHER_ENDPOINT.search(time)):
@@ -109,7 +123,7 @@ def _events(table: Table, options: LabelOptions, notes: list[str]) -> pd.Series 
         notes.append(f"Events are from {given}{'' if one_is_event else ', where 1 means censored'}.")
     name, _, value = (given, "", "") if table.find(given) else given.partition("=")
     cells = table.cells[column := table.require(name)]
-    missing = is_missing(cells)
+    missing = lacks_result(cells)
     if value:
         return (has_value(cells, value, f"{table.url}, {column}") == one_is_event).astype(float).mask(missing)
     meaning = _HAPPENED | {text: flag == one_is_event for text, flag in _FLAGS.items()}

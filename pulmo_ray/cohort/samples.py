@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pandas as pd
@@ -10,7 +10,9 @@ import pandas as pd
 from pulmo_ray.base.errors import InputError, many, some
 from pulmo_ray.base.names import slide_id_of
 from pulmo_ray.base.patients import barcodes
+from pulmo_ray.base.same_patient import patient_groups
 from pulmo_ray.base.spelling import fold_spelling
+from pulmo_ray.cohort.overlap import Contents
 from pulmo_ray.config.cohort import LabelOptions
 
 _OUTCOME = ["label", "time", "event"]
@@ -77,6 +79,7 @@ def match_slides(rows: pd.DataFrame, slide_ids: Iterable[str], options: LabelOpt
             f"are {some(ids, 3)}. Name the column of slide ids with --slide-col.{by_patient}"
         )
     slides = pd.DataFrame(pairs, columns=["row", "slide"]).join(rows.drop(columns="slides"), on="row")
+    slides = slides.drop_duplicates(["row", "slide"], ignore_index=True)
     spare = sorted(set(ids) - set(slides["slide"]))
     absent = many(len(strays), "id in the table has", "ids in the table have")
     notes = [f"{absent} no slide: {some((stray['id'] for stray in strays), 3)}."] * bool(strays)
@@ -109,16 +112,60 @@ def _varying(slides: pd.DataFrame, key: str, columns: list[str]) -> list[str]:
     return sorted(set(distinct[distinct.duplicated()]))
 
 
-def conflicts(slides: pd.DataFrame, fingerprints: Mapping[str, str], options: LabelOptions) -> list[str]:
-    """What would leak between folds, or give one bag two outcomes."""
-    slides = slides.assign(file=slides["slide"].map(fingerprints).fillna(slides["slide"]))
+def _copies(slides: pd.DataFrame, contents: Contents) -> list[pd.DataFrame]:
+    """Find the groups of rows that have one file, or equal features, under several names."""
+    named = slides.drop_duplicates("slide")
+    hashes = named["slide"].map(lambda slide: list(contents.get(slide, ()))).explode().dropna()
+    shared = hashes[hashes.duplicated(keep=False)]
+    groups = {tuple(rows) for rows in shared.groupby(shared).groups.values()}
+    return [named.loc[list(rows)] for rows in sorted(groups)]
+
+
+def _rows_text(rows: pd.DataFrame) -> str:
+    return " and ".join(f"row {row.row} ({row.slide} of {row.patient})" for row in rows.head(3).itertuples())
+
+
+def namesakes(listed: pd.DataFrame, used: Iterable[str], slide_ids: Iterable[str]) -> list[str]:
+    """Find the slides in use whose id the table gives to two files, or to two patients, in any of its rows.
+
+    A store has one slide for an id, so a filter that leaves one of those rows may leave the wrong one.
+    """
+    index, used, owners = IdIndex(slide_ids), set(used), defaultdict(list)
+    for row, cell, patient in zip(listed.index, listed["slides"], listed["patient"], strict=True):
+        for name in index.split(cell):
+            if (slide := index.find(name)) in used:
+                owners[slide].append((row, name, patient))
+    found = []
+    for slide, rows in owners.items():
+        if len(rows) == 1:
+            continue
+        table = pd.DataFrame(rows, columns=["row", "slide", "patient"])
+        folders = table["slide"].str.replace("\\", "/").str.rpartition("/")[0].str.removeprefix("./")
+        is_two_files = folders[folders != ""].nunique() > 1
+        owner = pd.Series(patient_groups(table["patient"]))
+        if is_two_files or owner.nunique() > 1:
+            differing = table[~(folders if is_two_files else owner).duplicated()]
+            found.append(
+                f"The slide id {slide} is under two {'folders' if is_two_files else 'patients'}, in "
+                f"{_rows_text(differing)}, and only one slide has that id. Correct the table; or if there are two "
+                "slides, give each its own id or each hospital its own table."
+            )
+    return found
+
+
+def conflicts(slides: pd.DataFrame, contents: Contents, options: LabelOptions) -> list[str]:
+    """What would leak between folds, count a slide twice, or give one bag two outcomes."""
     found = []
     if names := _varying(slides, "slide", _OUTCOME):
         found.append(f"Conflicting labels: these slides are in several rows that disagree: {some(names)}.")
-    if files := _varying(slides, "file", ["patient"]):
-        rows = slides[slides["file"] == files[0]].drop_duplicates(["slide", "patient"])
-        owners = some(f"{slide} of {patient}" for slide, patient in zip(rows["slide"], rows["patient"], strict=True))
-        found.append(f"One slide file is under two patients ({len(files)} such): {owners}. Remove the duplicate.")
+    if names := _varying(slides, "slide", ["patient"]):
+        rows = slides[slides["slide"] == names[0]].drop_duplicates("patient")
+        found.append(f"One slide is under two patients ({len(names)} such): {_rows_text(rows)}. Correct the table.")
+    if copies := _copies(slides, contents):
+        under = "patients" if copies[0]["patient"].nunique() > 1 else "names"
+        found.append(
+            f"One slide file is under two {under} ({len(copies)} such): {_rows_text(copies[0])}. Remove the duplicate."
+        )
     if (options.time or options.bag == "patient") and (names := _varying(slides, "patient", _OUTCOME)):
         found.append(f"Conflicting labels: the rows of these patients disagree, and cannot be one bag: {some(names)}.")
     kinds = slides.assign(kind=slides["slide"].map(_sample_type)).dropna(subset="kind")
@@ -131,7 +178,10 @@ def conflicts(slides: pd.DataFrame, fingerprints: Mapping[str, str], options: La
 
 
 def make_samples(slides: pd.DataFrame, options: LabelOptions) -> pd.DataFrame:
-    """One row a bag, sorted by `sample_id`: `patient_id`, `slides` (a tuple), `row` in the table, and the outcome."""
+    """One row a bag, sorted by `sample_id`: `patient_id`, `slides` (a tuple), `row` in the table, and the outcome.
+
+    `group` is the unit of splitting: the first of the ids that may be of this patient.
+    """
     key = "patient" if options.time or options.bag == "patient" else "row"
     bags = slides.drop_duplicates(key).set_index(key, drop=False).drop(columns="slide")
     bags["slides"] = slides.groupby(key)["slide"].agg(lambda names: tuple(sorted(set(names))))
@@ -143,4 +193,5 @@ def make_samples(slides: pd.DataFrame, options: LabelOptions) -> pd.DataFrame:
     ]
     repeated = bags["sample_id"].duplicated(keep=False)
     bags.loc[repeated, "sample_id"] = bags.loc[repeated, "slides"].map(";".join)
+    bags["group"] = bags["patient_id"].groupby(patient_groups(bags["patient_id"])).transform("min")
     return bags.sort_values("sample_id", ignore_index=True)

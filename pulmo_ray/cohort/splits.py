@@ -4,16 +4,18 @@ import numpy as np
 import pandas as pd
 
 from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.same_patient import describe_groups
 from pulmo_ray.config.cohort import HOLDOUT_VALIDATION, VALIDATION_SHARE, SplitOptions
 
 ROLES = ("train", "val", "test")
+SPELL_APART = "If they are one person, spell them alike; if they are two, give them ids that clearly differ."
 
 
 def _strata(samples: pd.DataFrame) -> pd.Series:
     """By patient: the rarest of their outcomes."""
     outcome = samples["label" if "label" in samples else "event"].astype(str)
-    rarity = samples["patient_id"].groupby(outcome).transform("nunique")
-    ranked = pd.DataFrame({"patient": samples["patient_id"], "rarity": rarity, "outcome": outcome})
+    rarity = samples["group"].groupby(outcome).transform("nunique")
+    ranked = pd.DataFrame({"patient": samples["group"], "rarity": rarity, "outcome": outcome})
     return ranked.sort_values(["patient", "rarity", "outcome"]).groupby("patient")["outcome"].first()
 
 
@@ -27,7 +29,7 @@ def _carve(samples: pd.DataFrame, share: float, rng: np.random.Generator) -> pd.
     strata = _shuffled(samples, rng)
     size = strata.groupby(strata).transform("size")
     chosen = strata.groupby(strata).cumcount() < np.minimum(np.maximum((share * size).round(), 1), size - 1)
-    return samples["patient_id"].map(chosen)
+    return samples["group"].map(chosen)
 
 
 def with_validation(
@@ -51,7 +53,7 @@ def make_splits(samples: pd.DataFrame, options: SplitOptions, sites: pd.Series |
         patients = _shuffled(samples, rng).index
         if len(patients) < options.folds:
             raise InputError(f"{len(patients)} patients cannot fill {options.folds} folds. Lower --folds.")
-        dealt = samples["patient_id"].map(pd.Series(np.arange(len(patients)) % options.folds, patients))
+        dealt = samples["group"].map(pd.Series(np.arange(len(patients)) % options.folds, patients))
         tests = [dealt == fold for fold in range(options.folds)]
     roles = [test.map({True: "test", False: "train"}) for test in tests]
     return pd.concat(
@@ -61,6 +63,12 @@ def make_splits(samples: pd.DataFrame, options: SplitOptions, sites: pd.Series |
 
 def _by_site(samples: pd.DataFrame, sites: pd.Series, options: SplitOptions) -> list[pd.Series]:
     """`sites` is by patient. The largest go first, each to the smallest fold so far."""
+    spanning = samples["patient_id"].map(sites).groupby(samples["group"]).transform("nunique") > 1
+    if spanning.any():
+        raise InputError(
+            f"--holdout-by {options.holdout_by}: these ids differ in it, and may be of one patient: "
+            f"{some(describe_groups(samples['patient_id'][spanning]), 3)}. {SPELL_APART}"
+        )
     sizes = sites.sort_values().value_counts()
     if len(sizes) < 2:
         raise InputError(f"--holdout-by {options.holdout_by}: every patient has the same value.")

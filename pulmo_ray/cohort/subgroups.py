@@ -15,12 +15,15 @@ from pulmo_ray.config.stats import EvaluateConfig
 MAX_GROUPS = 100
 
 
-def subgroups(found: Predictions, own: Table, config: EvaluateConfig) -> tuple[dict[str, np.ndarray], list[str]]:
+def subgroups(found: Predictions, own: Table | None, config: EvaluateConfig) -> tuple[dict[str, np.ndarray], list[str]]:
     """Each group's rows, and notes. A group has the name of its value, or COLUMN=VALUE where that is ambiguous."""
     if config.labels and not config.by:
         raise InputError("--labels supplies subgroups. Name their column with --by.")
+    if not config.by:
+        return {}, []
     table = read_clinical(config.labels, config, *config.by) if config.labels else own
-    links = _links(found, table, config) if config.labels else pd.Series(own.cells.index)
+    assert table
+    links = _links(found, table, config) if config.labels else pd.Series(table.cells.index)
     groups: dict[str, np.ndarray] = {}
     notes = []
     remedy = "" if config.labels else "Name the table that has it with --labels."

@@ -21,7 +21,8 @@ class PredictConfig(EncodeOptions, CohortOptions):
         None, description="Table of slides, patients and labels, for external validation: bags are made as in training."
     )
     cohort: str | None = Field(
-        None, description="Name of these patients' cohort. If it is the model's, equal patient ids are the same people."
+        None,
+        description="Name of these patients' cohort. Give one other than the model's if their ids merely coincide.",
     )
     encoder: Text | None = Field(
         None, description="The encoder, if its folder has moved or its features were imported."
@@ -51,6 +52,6 @@ class ConvertConfig(Options):
         [],
         description="The classes in the order of the head's outputs, repeated or joined by commas. Default: 0, 1, ...",
     )
-    positive: str | None = Field(None, description="The positive class of two. Default: the last.")
+    positive: str | None = Field(None, description="The positive class of two. Default: a usual one, or the last.")
     survival: bool = Field(False, description="The head's four outputs are hazards, not classes.")
     encoder: str = Field("pulmofoundation", description="The catalogue encoder that the head was trained on.")

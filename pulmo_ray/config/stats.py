@@ -35,7 +35,9 @@ class EvaluateConfig(IdOptions, IntervalOptions, ClusterOptions):
     out: Location = Field(description="Folder for metrics.csv, the other tables and report.html.")
     by: Annotated[list[Text], OneOrMore] = Field([], description="Column of subgroups, such as site. May be repeated.")
     labels: Location | None = Field(None, description="Table with the --by columns, if the predictions lack them.")
-    positive: str | None = Field(None, description="The positive class of two. Default: the last prob_ column.")
+    positive: str | None = Field(
+        None, description="The positive class of two. Default: the table's own, or a usual one, or the last."
+    )
     threshold: Annotated[list[Text], OneOrMore] = Field(
         [], description="CLASS=0.3, or 0.3 for the positive class: a threshold fixed beforehand. May be repeated."
     )

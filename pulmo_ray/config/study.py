@@ -12,5 +12,11 @@ class RunConfig(ClusterOptions):
     dry_run: bool = Field(False, description="Check the file, say what would run, and write nothing.")
 
 
+class ExternalOptions(Options):
+    """The keys of an external cohort that no command has as a flag."""
+
+    ids_coincide: bool = Field(False, description="Patients with the development cohort's ids are other people.")
+
+
 class DemoConfig(Options):
     out: Location = Field("pulmo-demo", validate_default=True, description="Folder for the cohort and the results.")

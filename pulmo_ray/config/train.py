@@ -41,7 +41,9 @@ class TaskOptions(CohortOptions, SplitOptions, FitOptions, DeviceOptions, Cluste
     weights: Text | None = Field(
         None, description="Local file or folder with released weights, for chief and gigapath."
     )
-    positive: str | None = Field(None, description="The positive class of two. Default: the last by name.")
+    positive: str | None = Field(
+        None, description="The positive class of two. Default: a usual one, such as mutant, or else the last."
+    )
     ppv: float | None = Field(
         None, gt=0, lt=1, description="Fix triage thresholds whose PPV on validation rows surely meets this bar."
     )

@@ -13,7 +13,6 @@ from pulmo_ray.dino.order import Order
 from pulmo_ray.dino.schedule import rates_at
 from pulmo_ray.dino.trainer import Trainer
 
-FORMAT = 1
 Row = dict[str, float]
 _SAVE_EVERY_S = 20
 _MOST_ROWS, _LONGEST_GAP, _COLLAPSED_ROWS = 1000, 100, 8
@@ -37,17 +36,18 @@ def trouble(history: list[Row]) -> str | None:
 def _restore(trainer: Trainer, url: str) -> list[Row]:
     if not (data := storage.read_if_there(url)):
         return []
-    tensors, facts = unpack_state(data, FORMAT, url) or ({}, {})
     try:
-        trainer.restore(tensors)
-        return facts["history"]
+        if (state := unpack_state(data, url)) is None:
+            raise ValueError("the file cannot be read, or does not match its checksum")
+        trainer.restore(state.tensors)
+        return state.facts["history"]
     except (ValueError, KeyError) as error:
         raise InputError(f"{url} is damaged. Copy it again, or delete it to start from the first step.") from error
 
 
 def _save(trainer: Trainer, history: list[Row], url: str) -> None:
     """The step is the whole position in the data."""
-    storage.write(url, pack_state(trainer.state(), FORMAT, step=history[-1]["step"], history=history))
+    storage.write(url, pack_state(trainer.state(), step=history[-1]["step"], history=history))
 
 
 def train(trainer: Trainer, corpus: Corpus, checkpoint: str, report: Callable[[list[Row]], None]) -> None:

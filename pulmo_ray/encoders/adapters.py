@@ -1,16 +1,18 @@
 """The folder that pretraining leaves: a PEFT adapter, and a record of its base and of the slides that it saw."""
 
 import hashlib
+import json
+import math
 from pathlib import Path
 from typing import Any
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.cache import NodeCache
-from pulmo_ray.base.documents import read_document, write_document
+from pulmo_ray.base.documents import Format, read_document, write_document
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.records import Record, Seen
 
-FORMAT = 1
+FORMAT = Format(1)
 RECORD, WEIGHTS, CONFIG = "pretraining.json", "adapter_model.safetensors", "adapter_config.json"
 
 
@@ -50,3 +52,16 @@ def local_weights(folder: str, record: AdapterRecord) -> Path:
         return Path(url)
     with NodeCache("adapters", 10).hold(record.weights, len(data), lambda to: (to / WEIGHTS).write_bytes(data)) as copy:
         return copy / WEIGHTS
+
+
+def read_alpha(folder: str) -> float:
+    """Read LoRA's alpha, which scales the adapter's weights, from its PEFT config."""
+    url = storage.join(folder, CONFIG)
+    try:
+        config = json.loads(storage.read_if_there(url))
+        alpha = float(config["lora_alpha"])
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{url} is missing or damaged. Copy it again.") from None
+    if not 0 < alpha < math.inf or config.get("use_rslora") or config.get("alpha_pattern"):
+        raise InputError(f"{url}: only one lora_alpha above 0 is supported, without use_rslora or alpha_pattern.")
+    return alpha

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from pulmo_ray.base.records import Transform
+from pulmo_ray.base.spelling import key_of
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -25,11 +26,15 @@ class EncoderSpec:
     files: tuple[str, ...] = WEIGHT_FILES
     # With a `base` encoder, the weights are a LoRA checkpoint to merge into that encoder's.
     base: str | None = None
+    lora_alpha: float | None = None
     gated: bool = False
     licence: str = ""
+    # The public archives of slides that its makers pretrained it on.
+    pretrained_on: tuple[str, ...] = ()
 
 
 _NC_ND = "CC BY-NC-ND 4.0"
+_TCGA: tuple[str, ...] = ("TCGA",)
 _SCALED = {"img_size": 224, "init_values": 1e-5}
 _BICUBIC = Transform(interpolation="bicubic")
 _OPTIMUS = Transform(mean=(0.707223, 0.578729, 0.703617), std=(0.211883, 0.230117, 0.177517))
@@ -115,6 +120,8 @@ _ROWS = [
         repo="david4real/PulmoFoundation",
         files=("PulmoFoundation-E2.pth",),
         base="virchow2",
+        lora_alpha=16,
+        pretrained_on=("CPTAC",),
     ),
     EncoderSpec(
         name="prov-gigapath",
@@ -135,6 +142,7 @@ _ROWS = [
         tile_um=256.0,
         width=768,
         licence="AGPL-3.0",
+        pretrained_on=_TCGA,
     ),
     _H_OPTIMUS,
     replace(_H_OPTIMUS, name="h-optimus-1", repo="bioptimus/H-optimus-1", licence=_NC_ND),
@@ -148,6 +156,7 @@ _ROWS = [
         width=768,
         gated=True,
         licence=_NC_ND,
+        pretrained_on=_TCGA,
     ),
     EncoderSpec(
         name="gpfm",
@@ -158,6 +167,7 @@ _ROWS = [
         transform=_BICUBIC,
         width=1024,
         licence=_NC_ND,
+        pretrained_on=_TCGA,
     ),
     *(
         EncoderSpec(
@@ -168,6 +178,7 @@ _ROWS = [
             transform=Transform(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5)),
             width=width,
             licence="Kaiko non-commercial",
+            pretrained_on=_TCGA,
         )
         for size, architecture, width in [
             ("s8", "vit_small_patch8_224", 384),
@@ -185,9 +196,20 @@ _ROWS = [
             transform=_LUNIT,
             width=384,
             licence="Lunit non-commercial",
+            pretrained_on=_TCGA,
         )
         for patch in (8, 16)
     ),
 ]
 
 CATALOGUE = {spec.name: spec for spec in _ROWS}
+
+# Words in the names under which features of these and of other encoders are imported.
+_PRETRAINED_ON = dict.fromkeys(["kaiko", "lunit", "phikon", "midnight", "musk", "mstar", "chief"], _TCGA)
+_PRETRAINED_ON["phikonv2"] = ("TCGA", "CPTAC")
+
+
+def pretraining_archives(*names: str) -> list[str]:
+    """List the public archives that an encoder was pretrained on, from any name that it goes by."""
+    known = _PRETRAINED_ON | {key_of(spec.name): spec.pretrained_on for spec in _ROWS}
+    return sorted({archive for word, own in known.items() for archive in own if word in key_of(" ".join(names))})

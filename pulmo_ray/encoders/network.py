@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from pulmo_ray.base.checkpoints import load_strictly, read_checkpoint
 from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.config.pretrain import LORA_ALPHA
 from pulmo_ray.encoders.catalogue import EncoderSpec
 from pulmo_ray.encoders.resolve import Encoder
 
@@ -90,13 +89,13 @@ def load_network(encoder: Encoder) -> Network:
     unused = [classifier] if isinstance(classifier, str) else list(classifier)
     unused += ["layer4"] * (spec.variant == "stage3")
     state = {key: value for key, value in state.items() if not key.startswith(tuple(f"{u}." for u in unused))}
-    for lora in encoder.files[1:]:
-        state = merge_lora(state, read_checkpoint(lora, "teacher"), str(lora))
+    for lora, alpha in zip(encoder.files[1:], encoder.lora_alphas, strict=True):
+        state = merge_lora(state, read_checkpoint(lora, "teacher"), alpha, str(lora))
     load_strictly(backbone, state, f"{encoder.files[0]} does not fit {spec.name}")
     return Network(spec, backbone).eval().requires_grad_(False)
 
 
-def merge_lora(base: dict[str, Tensor], checkpoint: dict[str, Tensor], where: str) -> dict[str, Tensor]:
+def merge_lora(base: dict[str, Tensor], checkpoint: dict[str, Tensor], alpha: float, where: str) -> dict[str, Tensor]:
     """W + (alpha / rank) B A for the qkv and output projection of every block, from a DINO teacher or an adapter."""
     adapted = {
         re.sub(r"^(module\.)?(backbone\.)?(base_model\.model\.)?|(?<=\.)(base_layer|default)\.", "", key): value
@@ -116,5 +115,5 @@ def merge_lora(base: dict[str, Tensor], checkpoint: dict[str, Tensor], where: st
         weight = merged[f"{layer}.weight"].float()
         if (len(up), down.shape[1]) != weight.shape or up.shape[1] != len(down):
             raise InputError(f"{where}: the LoRA tensors of {layer} do not fit its weight of {tuple(weight.shape)}.")
-        merged[f"{layer}.weight"] = weight + LORA_ALPHA / len(down) * up @ down
+        merged[f"{layer}.weight"] = weight + alpha / len(down) * up @ down
     return merged

@@ -13,18 +13,24 @@ from pulmo_ray.base.records import Seen, Transform
 from pulmo_ray.encoders import adapters, weights
 from pulmo_ray.encoders.catalogue import CATALOGUE, EncoderSpec
 
+# An adapter's digest states its alpha unless it is this one. Stores hold such digests, so it must never change.
+_UNSTATED_ALPHA = 16
 _ALIASES = {"gigapath": "prov-gigapath", "uni2": "uni2-h", "uni2h": "uni2-h"}
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """`files` are the weights, followed by any LoRA checkpoints. One that was pretrained here has `seen` slides."""
+    """`files` are the weights, followed by a LoRA checkpoint for each of `lora_alphas`.
+
+    One that was pretrained here has `seen` slides.
+    """
 
     spec: EncoderSpec
     files: tuple[Path, ...]
     digest: str
     folder: str | None = None
     seen: Seen | None = None
+    lora_alphas: tuple[float, ...] = ()
 
 
 def store_name(name: str) -> str:
@@ -63,9 +69,14 @@ def _adapted(folder: str, record: adapters.AdapterRecord, local: str | None) -> 
     if base.digest != record.base_weights:
         raise InputError(f"{folder} was trained on other weights of {record.base} than {base.files[0]}. Use --weights.")
     file = adapters.local_weights(folder, record)
+    alpha = adapters.read_alpha(folder)
     digest = f"{base.digest}+{record.weights}"
+    if alpha != _UNSTATED_ALPHA:
+        digest += f"@{alpha:g}"
     spec = replace(base.spec, name=_folder_name(folder.rpartition("/")[2], digest.encode()))
-    return Encoder(spec, (*base.files, file), digest, folder, record.seen | (base.seen or Seen()))
+    return Encoder(
+        spec, (*base.files, file), digest, folder, record.seen | (base.seen or Seen()), (*base.lora_alphas, alpha)
+    )
 
 
 def _folder_name(name: str, content: bytes) -> str:
@@ -90,7 +101,8 @@ def _resolve_plain(names: list[str], local: str | None, must_use: bool) -> list[
     for name, spec, parts in zip(names, specs, needs, strict=True):
         files = tuple(_own_file(part) or found.get(part.name) or weights.fetch(part) for part in parts)
         folder = storage.absolute(name) if is_folder(name) else None
-        encoders.append(Encoder(spec, files, "+".join(map(weights.digest, files)), folder))
+        alphas = (spec.lora_alpha,) if spec.lora_alpha else ()
+        encoders.append(Encoder(spec, files, "+".join(map(weights.digest, files)), folder, lora_alphas=alphas))
     return encoders
 
 

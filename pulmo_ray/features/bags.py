@@ -1,6 +1,7 @@
 """A store's slides as bags: decoded from Parquet once per node, then memory-mapped from a capped cache."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from pulmo_ray.base.errors import InputError, SlideError, many, some
 from pulmo_ray.base.records import Bag, ShardInfo
 from pulmo_ray.base.storage import File
 from pulmo_ray.features.ledger import failed_slides
-from pulmo_ray.features.shard import Shard, read_shard
+from pulmo_ray.features.shard import Shard, read_contents, read_shard
 from pulmo_ray.features.store import Store, read_infos
 
 # Opening a small bag takes as long as training on it, so this many bytes of them stay in memory.
@@ -34,6 +35,17 @@ def usable_shards(store: Store, encoder: str, files: dict[str, File]) -> tuple[d
     return infos, [
         f"Left out {many(len(stale), 'slide')} whose last extraction failed: {some(sorted(stale), 3)}."
     ] * bool(stale)
+
+
+def slide_contents(files: dict[str, File], infos: dict[str, ShardInfo]) -> dict[str, set[str]]:
+    """For each slide in `infos`, the hashes by which it is known."""
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            return dict(
+                zip(infos, pool.map(lambda name: read_contents(files[name].url, infos[name]), infos), strict=True)
+            )
+    except SlideError as error:
+        raise InputError(f"{error}.") from error
 
 
 @dataclass

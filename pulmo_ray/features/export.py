@@ -1,27 +1,22 @@
 """A shard as the h5 file of TRIDENT and CLAM."""
 
 import io
-from contextlib import suppress
 
 import h5py
 import numpy as np
 
 from pulmo_ray.features.shard import Shard
 
-_WRITER = "pulmo_ray"
-
-
-def is_our_h5(data: bytes) -> bool:
-    with suppress(OSError), h5py.File(io.BytesIO(data)) as h5:
-        return h5.attrs.get("written_by") == _WRITER
-    return False
+# The attribute by which a slide that is exported and imported again is still known.
+EXPORTED_FROM = "pulmo_fingerprints"
 
 
 def as_h5(shard: Shard) -> bytes:
     """The layout that TRIDENT's and CLAM's users expect, with both tools' attributes on the datasets."""
     info, buffer = shard.info, io.BytesIO()
     with h5py.File(buffer, "w") as h5:
-        h5.attrs["written_by"] = _WRITER
+        h5.attrs["written_by"] = "pulmo_ray"
+        h5.attrs[EXPORTED_FROM] = " ".join([info.fingerprint, *info.aliases])
         features = h5.create_dataset("features", data=shard.embeddings.astype(np.float32))
         features.attrs.update(name=info.slide_id, encoder=info.recipe.encoder)
         if shard.corners is not None:

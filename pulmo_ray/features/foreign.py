@@ -1,7 +1,7 @@
 """Read the feature files of TRIDENT, CLAM, PrePATH and STAMP."""
 
-import hashlib
 import io
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,8 @@ from pulmo_ray.base.names import base_name, slide_id_of
 from pulmo_ray.base.records import Recipe, ShardInfo
 from pulmo_ray.base.spelling import key_of
 from pulmo_ray.base.storage import File
-from pulmo_ray.features.shard import Shard
+from pulmo_ray.features.export import EXPORTED_FROM
+from pulmo_ray.features.shard import Shard, digest_of
 
 _NOT_FEATURES = ("slide_features", "masks", "stitches")
 
@@ -128,15 +129,14 @@ def _read(slide: ForeignSlide, encoder: str, mpp: float | None) -> Shard:
         tile_px = tile_um / mpp if mpp else None
         if corners is not None:
             corners = corners * (1 if stated else 256 / 224) / mpp if mpp else None
-    # The digest is of the values, so that one slide under two names is still known for what it is.
-    digest = hashlib.sha256(np.ascontiguousarray(embeddings).data).hexdigest()
     corners = None if corners is None else np.round(corners).astype(np.int64)
     origin = " ".join(str(found[key]) for key in ("encoder", "extractor") if found.get(key, "None") != "None")
     if not origin and slide.tensor and (folders := slide.tensor.url.split("/")[-3:-1])[0] == "pt_files":
         origin = folders[1]  # PrePATH names the encoder only there.
     info = ShardInfo(
         slide_id=slide.slide_id,
-        fingerprint=digest,
+        fingerprint=digest_of(embeddings),
+        aliases=re.findall("[0-9a-f]{64}", str(found.get(EXPORTED_FROM, ""))),
         recipe=Recipe(
             encoder=encoder, tile_um=tile_um, imported_from=origin or "unknown", imported_width=embeddings.shape[1]
         ),

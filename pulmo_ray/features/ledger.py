@@ -6,13 +6,14 @@ The shards are the truth. A ledger that is behind them, or lost, is made good fr
 from typing import Literal
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.documents import read_document, write_document
+from pulmo_ray.base.documents import Format, write_document
 from pulmo_ray.base.errors import InputError, SlideError
 from pulmo_ray.base.records import Origin, Recipe, Record, ShardInfo
 from pulmo_ray.features.shard import Shard, write_shard
 from pulmo_ray.features.store import Store, read_infos
 
-FORMAT = 1
+FORMAT = Format(1)
+_UNCONFIRMED = "the ledger was damaged. Extract or import this slide again to confirm its features"
 Status = Literal["done", "empty", "failed"]
 
 
@@ -54,12 +55,31 @@ def _url(store: Store, encoder: str) -> str:
     return storage.join(store.url, "ledger", f"{encoder}.json")
 
 
+class DamagedLedger(InputError):
+    """Which slides failed is no longer known, so their old shards cannot be told from good ones."""
+
+
 def read_ledger(store: Store, encoder: str) -> tuple[Recipe | None, dict[str, Entry]]:
-    document = read_document(_url(store, encoder), FORMAT) or {}
+    """Return the recipe, and each slide's entry. A store without a ledger has neither."""
+    url = _url(store, encoder)
     try:
+        document = FORMAT.decode(storage.read(url), url)
         return Recipe(**document["recipe"]), {name: Entry(**entry) for name, entry in document["slides"].items()}
-    except (ValueError, KeyError, TypeError):
+    except FileNotFoundError:
         return None, {}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedLedger(
+            f"{url} is damaged, so it is not known which slides failed. Run `pulmo extract` or `pulmo import` on the "
+            "same slides again, which mends it and keeps their features."
+        ) from error
+
+
+def read_sound_ledger(store: Store, encoder: str) -> tuple[Recipe | None, dict[str, Entry], bool]:
+    """As `read_ledger`, for those who can mend it. The last value says whether it is sound."""
+    try:
+        return *read_ledger(store, encoder), True
+    except DamagedLedger:
+        return None, {}, False
 
 
 def failed_slides(store: Store, encoder: str) -> set[str]:
@@ -71,7 +91,7 @@ class Ledger:
 
     def __init__(self, store: Store, recipe: Recipe) -> None:
         self.store, self.recipe, self.encoder = store, recipe, recipe.encoder
-        recorded, entries = read_ledger(store, self.encoder)
+        recorded, entries, is_sound = read_sound_ledger(store, self.encoder)
         # Under another recipe the entries say nothing; any shards will then be read, and refused.
         entries = entries if recorded == recipe else {}
         shards = store.shards(self.encoder).get(self.encoder, {})
@@ -83,9 +103,11 @@ class Ledger:
         unrecorded = {name: file for name, file in shards.items() if name not in self.entries}
         for name, info in read_infos(unrecorded).items():
             if not isinstance(info, SlideError):
-                remedy = "Use the same settings, or another --out."
+                other = "--encoder name" if recipe.imported_from else "--out"
+                remedy = f"Use the same settings, or another {other}."
                 recipe.require_same(info.recipe, storage.parent(shards[name].url), remedy)
-                self.entries[name] = Entry(status="done", shard=Published.of(info, shards[name].size))
+                entry = Entry(status="done") if is_sound else Entry(status="failed", reason=_UNCONFIRMED)
+                self.entries[name] = entry.model_copy(update={"shard": Published.of(info, shards[name].size)})
         self._seen = dict(entries)
 
     def has_settled(self, slide_id: str, attempt: Attempt) -> bool:
@@ -94,15 +116,25 @@ class Ledger:
         return entry is not None and entry.status != "failed" and entry.attempt.stamp == attempt.stamp
 
     def refuse_namesake(self, slide_id: str, attempt: Attempt, fingerprint: str | None = None) -> None:
-        """Two hospitals may both have a slide 001. A moved or copied one has the size and content that it had."""
+        """Refuse another file under an id that has a shard: two hospitals may both have a slide 001.
+
+        A file is the same slide if it is at the same path, or has the same content. Without its `fingerprint`, only
+        one of another size is refused.
+        """
         entry = self.entries.get(slide_id)
-        if entry is None or entry.shard is None or entry.status != "done" or entry.attempt.path in ("", attempt.path):
+        if entry is None or entry.shard is None or entry.attempt.path == attempt.path:
             return
-        if fingerprint != entry.shard.origin.fingerprint if fingerprint else attempt.bytes != entry.attempt.bytes:
+        if entry.attempt.path and entry.status == "failed":  # A sound copy may take the place of a file that failed.
+            return
+        if fingerprint is None:
+            is_another = bool(entry.attempt.path) and attempt.bytes != entry.attempt.bytes
+        else:
+            is_another = fingerprint != entry.shard.origin.fingerprint
+        if is_another:
             raise InputError(
-                f"The id '{slide_id}' collides: {self.store.url} has it from {entry.attempt.path}, and {attempt.path} "
-                "is another file. Give it another id, use another --out, or to replace the features, delete "
-                f"{self.store.shard_url(self.encoder, slide_id)}."
+                f"The id '{slide_id}' collides: {self.store.url} has it from {entry.attempt.path or 'an earlier run'}, "
+                f"and {attempt.path} is another file. Give it another id, use another --out, or to replace the "
+                f"features, delete {self.store.shard_url(self.encoder, slide_id)}."
             )
 
     def publish(self, shard: Shard, attempt: Attempt) -> None:
@@ -110,9 +142,15 @@ class Ledger:
         size = write_shard(self.store.shard_url(self.encoder, shard.info.slide_id), shard)
         self.entries[shard.info.slide_id] = Entry(status="done", attempt=attempt, shard=Published.of(shard.info, size))
 
-    def note(self, slide_id: str, entry: Entry) -> None:
+    def note(self, slide_id: str, entry: Entry, fingerprint: str | None = None) -> None:
         """Record an outcome that has no new shard: unchanged, empty or failed."""
-        earlier = self.entries[slide_id].shard if slide_id in self.entries else None
+        before = self.entries.get(slide_id) or Entry(status="failed")
+        earlier = before.shard
+        if entry.status == "empty" or fingerprint:
+            self.refuse_namesake(slide_id, entry.attempt, fingerprint or "")
+        elif earlier and entry.status == "failed" and before.attempt.path != entry.attempt.path:
+            # This file is not known to be the shard's slide, so it must not gain the right to replace the shard.
+            entry = entry.model_copy(update={"attempt": Attempt()})
         if earlier and entry.status == "empty":
             storage.delete(self.store.shard_url(self.encoder, slide_id))
             earlier = None
@@ -121,7 +159,7 @@ class Ledger:
     def save(self) -> None:
         """Write the ledger, keeping what another run has added to it meanwhile."""
         ours = dict(self.entries)
-        recorded, theirs = read_ledger(self.store, self.encoder)
+        recorded, theirs, _ = read_sound_ledger(self.store, self.encoder)
         news = {name: entry for name, entry in theirs.items() if self._seen.get(name) != entry}
         changed = {name: entry for name, entry in ours.items() if self._seen.get(name) != entry}
         merged = ours | (news if recorded == self.recipe else {}) | changed

@@ -1,6 +1,6 @@
 """One slide's features as one Parquet file."""
 
-import json
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,11 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.documents import require_format
+from pulmo_ray.base.documents import Format
 from pulmo_ray.base.errors import SlideError
+from pulmo_ray.base.names import base_name
 from pulmo_ray.base.records import ShardInfo
 
-FORMAT = 1
+FORMAT = Format(1)
+SUFFIX = ".parquet"
+_ALIASES = b"pulmo.aliases"
 _ROW_GROUP_BYTES = 32 * 2**20
 _FOOTER_GUESS = 2**16
 
@@ -27,6 +30,11 @@ class Shard:
     embeddings: np.ndarray
     corners: np.ndarray | None
     tissue: np.ndarray | None
+
+
+def digest_of(embeddings: np.ndarray) -> str:
+    """Hash a slide's features, by which it is known under any name and after an export."""
+    return hashlib.sha256(np.ascontiguousarray(embeddings).data).hexdigest()
 
 
 def write_shard(url: str, shard: Shard) -> int:
@@ -42,9 +50,10 @@ def write_shard(url: str, shard: Shard) -> int:
         "tissue": pa.array([None] * rows if shard.tissue is None else shard.tissue, pa.float32()),
         "embedding": pa.FixedSizeListArray.from_arrays(pa.array(np.ravel(shard.embeddings)), type=vector),
     }
+    aliases = dict.fromkeys([digest_of(shard.embeddings), *shard.info.aliases])
     sink = pa.BufferOutputStream()
     pq.write_table(
-        pa.table(columns, metadata={"pulmo": shard.info.model_dump_json()}),
+        pa.table(columns, metadata={"pulmo": shard.info.model_dump_json(), _ALIASES: " ".join(aliases)}),
         sink,
         compression="none",
         use_dictionary=["slide_id"],
@@ -66,9 +75,11 @@ def _reading(url: str) -> Iterator[None]:
 
 
 def _info(schema: pa.Schema, url: str) -> ShardInfo:
-    facts = json.loads(schema.metadata[b"pulmo"])
-    require_format(facts["format"], FORMAT, url)
-    return ShardInfo(**facts)
+    aliases = schema.metadata.get(_ALIASES, b"").decode().split()
+    info = ShardInfo(**FORMAT.decode(schema.metadata[b"pulmo"], url), aliases=aliases)
+    if base_name(url) != info.slide_id + SUFFIX:
+        raise ValueError(f"it holds the features of '{info.slide_id}'")
+    return info
 
 
 def _schema(url: str) -> pa.Schema:
@@ -90,13 +101,32 @@ def read_width(url: str) -> int:
         return _schema(url).field("embedding").type.list_size
 
 
+def _is_finite(values: np.ndarray) -> bool:
+    """Ten times as fast as np.isfinite on float16, whose NaN and infinity have every bit of the exponent set."""
+    if values.dtype != np.float16:
+        return bool(np.isfinite(values).all())
+    return bool((values.view(np.uint16) & 0x7FFF).max() < 0x7C00)
+
+
+def read_contents(url: str, info: ShardInfo) -> set[str]:
+    """Return every hash by which a slide is known. A shard of the first release is read to hash its features."""
+    if info.aliases or info.recipe.imported_from:
+        return {info.fingerprint, *info.aliases}
+    return {info.fingerprint, digest_of(read_shard(url).embeddings)}
+
+
 def read_shard(url: str) -> Shard:
     with _reading(url):
         file = pq.ParquetFile(pa.BufferReader(storage.read(url)), page_checksum_verification=True)
         table = file.read(["x", "y", "tissue", "embedding"], use_threads=False)
         values = np.concatenate([chunk.flatten().to_numpy() for chunk in table["embedding"].chunks])
+        info = _info(file.schema_arrow, url)
+        if len(table) != info.tiles:
+            raise ValueError(f"it has {len(table):,} of its {info.tiles:,} tiles")
+        if not _is_finite(values):
+            raise ValueError("some features are NaN or infinite")
         return Shard(
-            _info(file.schema_arrow, url),
+            info,
             values.reshape(len(table), -1),
             None if table["x"].null_count else np.column_stack([table["x"].to_numpy(), table["y"].to_numpy()]),
             None if table["tissue"].null_count else table["tissue"].to_numpy(),

@@ -7,9 +7,7 @@ from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, SlideError, suggest
 from pulmo_ray.base.records import ShardInfo
 from pulmo_ray.base.storage import File
-from pulmo_ray.features.shard import read_info
-
-_SUFFIX = ".parquet"
+from pulmo_ray.features.shard import SUFFIX, read_info
 
 
 @dataclass(frozen=True)
@@ -17,7 +15,7 @@ class Store:
     url: str
 
     def shard_url(self, encoder: str, slide_id: str) -> str:
-        return storage.join(self.url, "features", encoder, slide_id + _SUFFIX)
+        return storage.join(self.url, "features", encoder, slide_id + SUFFIX)
 
     def shards(self, encoder: str | None = None) -> dict[str, dict[str, File]]:
         """Per encoder and slide id, from one listing."""
@@ -25,8 +23,8 @@ class Store:
         found: dict[str, dict[str, File]] = {}
         for file in storage.list_files(storage.join(root, encoder) if encoder else root):
             folder, _, name = file.url.removeprefix(f"{root}/").rpartition("/")
-            if folder and name.endswith(_SUFFIX):
-                found.setdefault(folder, {})[name.removesuffix(_SUFFIX)] = file
+            if folder and name.endswith(SUFFIX):
+                found.setdefault(folder, {})[name.removesuffix(SUFFIX)] = file
         return found
 
     def select(self, encoder: str | None) -> dict[str, dict[str, File]]:

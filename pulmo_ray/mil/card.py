@@ -1,17 +1,32 @@
 """model.json: what a model is, and what it was fitted on. Reading and checking it needs no torch."""
 
 import hashlib
-import json
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+from pydantic import ValidationError, model_validator
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.documents import require_format
+from pulmo_ray.base.documents import Document, Format
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.records import Recipe, Record
-from pulmo_ray.base.spelling import fold_spelling
+from pulmo_ray.base.predictions import class_order
+from pulmo_ray.base.records import DecisionRule, Recipe, Record
 from pulmo_ray.mil.registry import AGGREGATORS
 
-FORMAT = 1
+CARD = "model.json"
+
+
+def _from_version_1(card: Document) -> Document:
+    """Version 1 has no checksum, and one set of thresholds for the ensemble and for every fold."""
+    del card["table"]
+    if card["patients"] and card["classes"] != sorted(card["classes"], key=class_order):
+        raise ValueError("its classes are not in the order of the model's outputs")
+    # Its median risk is over folds of unlike scales. It fits neither any one of them nor their mean.
+    if card["task"] == "survival" and len(card["weights"]) > 1:
+        return card | {"thresholds": {}}
+    return card
+
+
+FORMAT = Format(2, migrations={1: _from_version_1}, checksum_since=2)
 
 
 class Architecture(Record):
@@ -22,67 +37,111 @@ class Architecture(Record):
     task: Literal["classification", "survival"]
 
 
-class ModelCard(Architecture):
-    """`weights` holds the SHA-256 of each fold's file, and `labelling` the options that made bags of the table.
+class ModelCard(Architecture, DecisionRule):
+    """A trained model. Its own decision rule is that of the folds' mean.
 
-    `patients` (hashed with `salt`) and `fingerprints` each give the folds that were fitted on them. `table` has
-    hashes of the label table's path and content, by which the cohort is known again.
+    Attributes:
+        weights: The SHA-256 of each fold's file.
+        labelling: The options that made bags of the table.
+        fold_rules: Each fold's decision rule, where they differ from the ensemble's.
+        patients: For each hash of a patient's id, made with `salt`, the folds that were fitted on them.
+        fingerprints: The same for each hash of a slide's file or features.
     """
 
-    format: int = FORMAT
     classes: tuple[str, ...]
     positive: str | None
     recipe: Recipe
     weights: list[str]
     encoder_folder: str | None = None
     labelling: dict[str, Any] = {}  # noqa: RUF012
-    thresholds: dict[str, float] = {}  # noqa: RUF012
     ppv: float | None = None
-    triage: dict[str, float] = {}  # noqa: RUF012
+    fold_rules: list[DecisionRule] = []  # noqa: RUF012
     cohort: str = ""
-    table: tuple[str, ...] = ()
     transductive: bool = False
     salt: str = ""
     patients: dict[str, list[int]] = {}  # noqa: RUF012
     fingerprints: dict[str, list[int]] = {}  # noqa: RUF012
 
+    @model_validator(mode="after")
+    def _agrees_with_itself(self) -> Self:
+        if self.aggregator not in AGGREGATORS:
+            raise ValueError(f"there is no aggregator '{self.aggregator}'")
+        AGGREGATORS[self.aggregator].settings(**self.settings)
+        if not self.weights or len(self.fold_rules) not in (0, len(self.weights)):
+            raise ValueError("it has the wrong number of folds")
+        if self.task == "classification":
+            if len(set(self.classes)) != self.outputs:
+                raise ValueError("it has the wrong number of classes")
+            if not {self.positive, *self.thresholds, *self.triage} <= {None, *self.classes}:
+                raise ValueError("it names a class that it does not have")
+            if not all(0 <= threshold <= 1 for threshold in self.thresholds.values()):
+                raise ValueError("a threshold is not between 0 and 1")
+        return self
 
-def hash_patient(salt: str, patient: str) -> str:
-    return hashlib.sha256(f"{salt}:{fold_spelling(patient)}".encode()).hexdigest()[:32]
+    def rule_of(self, fold: int | None) -> DecisionRule:
+        """The decision rule of one fold's model, or of the mean of all."""
+        return self if fold is None or not self.fold_rules else self.fold_rules[fold]
 
 
-def table_marks(url: str) -> tuple[str, ...]:
-    return tuple(hashlib.sha256(data).hexdigest() for data in (storage.identity(url).encode(), storage.read(url)))
+def fold_file(fold: int) -> str:
+    return f"fold_{fold}.safetensors"
 
 
-def write_folder(folder: str, files: list[bytes], **facts: Any) -> None:
-    """The card goes last, and vouches for the folds' files."""
-    for fold, data in enumerate(files):
-        storage.write(storage.join(folder, f"fold_{fold}.safetensors"), data)
-    card = ModelCard(weights=[hashlib.sha256(data).hexdigest() for data in files], **facts)
-    storage.write(storage.join(folder, "model.json"), card.model_dump_json(indent=1).encode())
-    fold = len(files)
-    while storage.stat(stale := storage.join(folder, f"fold_{fold}.safetensors")):
+def delete_folds_from(folder: str, fold: int) -> None:
+    """Delete the files that an earlier run with more folds left."""
+    while storage.stat(stale := storage.join(folder, fold_file(fold))):
         storage.delete(stale)
         fold += 1
 
 
-def read_folder(folder: str) -> tuple[ModelCard, list[bytes]]:
+def write_folder(folder: str, files: list[bytes], **facts: Any) -> None:
+    """The card goes last, and vouches for the folds' files."""
+    card = ModelCard(weights=[hashlib.sha256(data).hexdigest() for data in files], **facts)
+    for fold, data in enumerate(files):
+        storage.write(storage.join(folder, fold_file(fold)), data)
+    storage.write(storage.join(folder, CARD), FORMAT.encode(card.model_dump(mode="json"), indent=1))
+    delete_folds_from(folder, len(files))
+
+
+def _damaged(url: str, cause: str) -> InputError:
+    return InputError(f"{url} is damaged ({cause}). Copy it again, or train again.")
+
+
+def _read(url: str) -> bytes:
     try:
-        facts = json.loads(storage.read(url := storage.join(folder, "model.json")))
-        require_format(facts["format"], FORMAT, url)
-        card, files = ModelCard(**facts), []
-        named = {card.positive, *card.triage} - {None}
-        if card.aggregator not in AGGREGATORS or not card.weights or not named <= set(card.classes):
-            raise ValueError("its fields do not agree")
-        if card.task == "classification" and len(card.classes) != card.outputs:
-            raise ValueError("it has the wrong number of classes")
-        for fold, digest in enumerate(card.weights):
-            files.append(storage.read(url := storage.join(folder, f"fold_{fold}.safetensors")))
-            if hashlib.sha256(files[-1]).hexdigest() != digest:
-                raise ValueError("it is not the file that was written")
+        return storage.read(url)
     except FileNotFoundError:
         raise InputError(f"{url}: no such file. Give the model folder of a finished run.") from None
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{url} is damaged ({str(error).splitlines()[0]}). Copy it again, or train again.") from error
+
+
+def _read_card(url: str) -> ModelCard:
+    return ModelCard(**FORMAT.decode(_read(url), url))
+
+
+def find_card(folder: str) -> ModelCard | None:
+    """Read the card in a folder, if it has a sound one."""
+    try:
+        return _read_card(url) if storage.stat(url := storage.join(folder, CARD)) else None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def read_folder(folder: str) -> tuple[ModelCard, list[bytes]]:
+    """Read a model's card, and the content of each fold's file."""
+    url = storage.join(folder, CARD)
+    try:
+        card = _read_card(url)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))
+        raise _damaged(url, f"{field}: {problem['msg']}" if field else problem["msg"]) from error
+    except KeyError as error:
+        raise _damaged(url, f"it lacks {error}") from error
+    except (ValueError, TypeError, AttributeError) as error:
+        raise _damaged(url, str(error)) from error
+    files = []
+    for fold, digest in enumerate(card.weights):
+        files.append(_read(url := storage.join(folder, fold_file(fold))))
+        if hashlib.sha256(files[-1]).hexdigest() != digest:
+            raise _damaged(url, "it is not the file that was written")
     return card, files

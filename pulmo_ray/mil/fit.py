@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 from pulmo_ray.base.devices import place_in_group, summed, trains_in_bf16
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.pace import Pace
-from pulmo_ray.base.predictions import Predictions, Survival
+from pulmo_ray.base.predictions import Predictions, with_outputs
 from pulmo_ray.base.records import Bag
 from pulmo_ray.config.train import FitOptions
 from pulmo_ray.mil.card import Architecture
@@ -35,10 +35,6 @@ class FoldTask:
     truth: Predictions
     train: np.ndarray
     val: np.ndarray
-
-
-def with_outputs(truth: Predictions, outputs: np.ndarray) -> Predictions:
-    return replace(truth, **{"risk" if isinstance(truth, Survival) else "probability": outputs})
 
 
 def best_epoch(epochs: list[Epoch], options: FitOptions) -> Epoch:

@@ -58,3 +58,10 @@ def read_out(logits: Tensor, survival: bool) -> np.ndarray:
     """Logits [B, C] to probabilities [B, C], or to risks [B]: minus the sum of the survival curve."""
     logits = logits.detach().cpu().double()
     return (-torch.sigmoid(-logits).cumprod(dim=1).sum(dim=1) if survival else logits.softmax(dim=1)).numpy()
+
+
+def is_read_out(outputs: np.ndarray) -> bool:
+    """Whether stored outputs can have come from `read_out`."""
+    if outputs.ndim == 1:
+        return bool(((outputs >= -BINS) & (outputs < 0)).all())
+    return bool((outputs >= 0).all() and np.allclose(outputs.sum(axis=1), 1))

@@ -1,14 +1,17 @@
 """How far a fold's fit has come, as one safetensors file from which it can go on."""
 
+import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from pulmo_ray.base.states import pack_state, unpack_state
-
-FORMAT = 1
+from pulmo_ray.mil.objectives import is_read_out
 
 
 class Epoch(NamedTuple):
@@ -25,6 +28,7 @@ class Progress:
 
     history: list[Epoch]
     tensors: dict[str, Tensor]
+    is_verified: bool = True
 
     @classmethod
     def of(
@@ -48,6 +52,21 @@ class Progress:
     def is_finished(self) -> bool:
         return bool(self.part("outputs"))
 
+    @property
+    def outputs(self) -> dict[str, np.ndarray]:
+        """A finished fit's probabilities or risks, by role."""
+        return {role: values.numpy() for role, values in self.part("outputs").items()}
+
+    def model_file(self) -> bytes:
+        return save(self.part("model"))
+
+    def is_sound(self, vouched: Collection[str]) -> bool:
+        """Whether it can be trusted. A file without a checksum must have weights whose SHA-256 is `vouched` for."""
+        if self.is_verified:
+            return True
+        is_vouched = self.is_finished and hashlib.sha256(self.model_file()).hexdigest() in vouched
+        return is_vouched and all(map(is_read_out, self.outputs.values()))
+
     def restore(self, model: nn.Module, optimiser: torch.optim.Optimizer) -> dict[str, Tensor]:
         """Load both, and return the best weights so far."""
         model.load_state_dict(self.part("model"))
@@ -59,10 +78,12 @@ class Progress:
         return self.part("best")
 
     def to_bytes(self, key: str) -> bytes:
-        return pack_state(self.tensors, FORMAT, key=key, history=self.history)
+        return pack_state(self.tensors, key=key, history=self.history)
 
     @classmethod
     def from_bytes(cls, data: bytes, key: str, where: str) -> "Progress | None":
         """None for a file that is damaged, or whose `key` says that it is of other data or settings."""
-        tensors, facts = unpack_state(data, FORMAT, where) or ({}, {})
-        return cls([Epoch(*epoch) for epoch in facts["history"]], tensors) if facts.get("key") == key else None
+        state = unpack_state(data, where)
+        if state is None or state.facts.get("key") != key:
+            return None
+        return cls([Epoch(*epoch) for epoch in state.facts["history"]], state.tensors, state.is_verified)

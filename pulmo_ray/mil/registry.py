@@ -68,7 +68,11 @@ def find_aggregator(name: str) -> str:
 def parse_settings(name: str, texts: list[str]) -> dict[str, Any]:
     """Every setting of the aggregator, from NAME=VALUE texts and the defaults."""
     kind = AGGREGATORS[name].settings
-    given = {key.strip().replace("-", "_"): value.strip() for key, _, value in (text.partition("=") for text in texts)}
+    given: dict[str, str] = {}
+    for text in texts:
+        key, _, value = (part.strip() for part in text.partition("="))
+        if (earlier := given.setdefault(key.replace("-", "_"), value)) != value:
+            raise InputError(f"--setting gives {key} twice: {earlier} and {value}. Give one.")
     for key in given.keys() - kind.model_fields.keys():
         hint = suggest(key, kind.model_fields) if kind.model_fields else "It has none."
         raise InputError(f"{name} has no setting '{key}'. {hint}")

@@ -1,16 +1,22 @@
 """`pulmo compare`: tables of predictions -> aligned models -> tests -> page."""
 
-from pulmo_ray.base import storage
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
 from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.manifest import Output, output_folder
 from pulmo_ray.base.names import short_names
 from pulmo_ray.base.outcome import Outcome, summary
 from pulmo_ray.base.prediction_table import read_predictions
-from pulmo_ray.base.predictions import Classified, Predictions
-from pulmo_ray.base.tables import write_csv
+from pulmo_ray.base.predictions import Classified, Predictions, positive_class
+from pulmo_ray.cohort.overlap import Roster, find_overlap
 from pulmo_ray.config.stats import CompareConfig
 from pulmo_ray.pipelines.runtime.tasks import cells_of, mapper
 from pulmo_ray.report.evaluation import comparison_sections
-from pulmo_ray.report.page import p_text, write_page
+from pulmo_ray.report.page import p_text, page_files, write_page
 from pulmo_ray.stats.alignment import aligned
 from pulmo_ray.stats.comparison import compare, overall_rows
 from pulmo_ray.stats.resampling import Resampler
@@ -26,6 +32,8 @@ def run(config: CompareConfig) -> Outcome:
     notes = []
     for name, url in zip(short_names(config.predictions), config.predictions, strict=True):
         found, _, remarks = read_predictions(url, config.patient_col)
+        if not models and isinstance(found, Classified):
+            found = replace(found, positive=positive_class(found.classes, found.positive))
         first = next(iter(models.values()), found)
         models[name] = aligned(first, found, (config.predictions[0], url), paired=not config.independent)
         notes += [f"{name}: {remark}" for remark in remarks]
@@ -33,13 +41,24 @@ def run(config: CompareConfig) -> Outcome:
     metrics = list(dict.fromkeys(config.metric)) or ["auc" if is_classified else "c_index"]
     if wrong := [metric for metric in metrics if (metric == "c_index") == is_classified]:
         raise InputError(f"--metric {wrong[0]} does not apply to {config.predictions[0]}.")
-    if not config.independent and first.patients < len(first) and "auc" in metrics:
+    if not config.independent and not first.has_independent_rows and "auc" in metrics:
         notes.append("DeLong's test is left out: it needs one sample to a patient.")
 
-    ids = [patient for model in models.values() for patient in set(model.patient)]
-    if config.independent and (shared := len(ids) - len(set(ids))):
-        notes.append(f"{shared:,} patient ids recur between the tables. --independent takes them for different people.")
+    if config.independent:
+        tables = list(models.values())
+        earlier = [Roster.of(np.concatenate([t.patient for t in tables[:count]])) for count in range(1, len(tables))]
+        overlaps = [find_overlap(roster, table.patient) for roster, table in zip(earlier, tables[1:], strict=True)]
+        if shared := sum(len(overlap.ids) + len(overlap.public_ids) for overlap in overlaps):
+            notes.append(
+                f"{shared:,} patient ids recur between the tables. --independent takes them for different people."
+            )
 
+    results = ["comparisons.csv", *page_files(f"difference_{metric}" for metric in metrics)]
+    with output_folder(config.out, "compare", results) as output:
+        return _write_results(_test(models, metrics, config), notes, config, output)
+
+
+def _test(models: dict[str, Predictions], metrics: Sequence[str], config: CompareConfig) -> pd.DataFrame:
     pairs = len(models) - 1 if config.against_first else len(models) * (len(models) - 1) / 2
     # Holm's adjustment multiplies the smallest p by the number of pairs.
     permutations = config.permutations if "permutations" in config.model_fields_set else max(10_000, int(50 * pairs))
@@ -49,9 +68,11 @@ def run(config: CompareConfig) -> Outcome:
     ) as share:
         resampler = Resampler(config.resamples, permutations, config.seed, config.intervals == "percentile", share)
         choices = {"paired": not config.independent, "against_first": config.against_first, "wilcoxon": config.wilcoxon}
-        table = compare(models, metrics, resampler, **choices)
+        return compare(models, metrics, resampler, **choices)
 
-    write_csv(listing := storage.join(config.out, "comparisons.csv"), table)
+
+def _write_results(table: pd.DataFrame, notes: list[str], config: CompareConfig, output: Output) -> Outcome:
+    listing = output.write_csv("comparisons.csv", table)
     main = overall_rows(table).head(_PRINTED_PAIRS)
     lead = [
         f"{row.a} − {row.b}: {row.metric} {interval_text(row.difference, row.low, row.high)}, "
@@ -63,5 +84,5 @@ def run(config: CompareConfig) -> Outcome:
         f"{design}, with {config.resamples:,} resamples, and widened where predictions are cross-validated. "
         "Adjusted p is Holm's, over the pairs within one class and test."
     )
-    page = write_page(config.out, "Comparison", lead, notes, list(comparison_sections(table, method)))
+    page = write_page(output, "Comparison", lead, notes, list(comparison_sections(table, method)))
     return Outcome(summary(lead + notes, comparisons=listing, report=page), table)

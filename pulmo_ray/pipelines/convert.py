@@ -9,6 +9,7 @@ from safetensors.torch import save
 from pulmo_ray.base import storage
 from pulmo_ray.base.checkpoints import load_strictly, read_checkpoint
 from pulmo_ray.base.errors import InputError, suggest
+from pulmo_ray.base.manifest import output_folder
 from pulmo_ray.base.names import base_name
 from pulmo_ray.base.outcome import Outcome, summary
 from pulmo_ray.base.predictions import positive_class
@@ -17,7 +18,7 @@ from pulmo_ray.base.spelling import fold_spelling
 from pulmo_ray.config.predict import ConvertConfig
 from pulmo_ray.encoders.catalogue import CATALOGUE
 from pulmo_ray.encoders.resolve import store_name
-from pulmo_ray.mil.card import Architecture, read_folder, write_folder
+from pulmo_ray.mil.card import CARD, Architecture, find_card, fold_file, write_folder
 from pulmo_ray.mil.model import Model
 from pulmo_ray.mil.objectives import BINS
 
@@ -27,7 +28,7 @@ def run(config: ConvertConfig) -> Outcome:
         raise InputError(f"Unknown encoder '{config.encoder}'. {suggest(config.encoder, CATALOGUE)}")
     if not storage.stat(config.head):
         raise InputError(f"{config.head}: no such file. Check the path.")
-    if storage.stat(storage.join(config.out, "model.json")) and read_folder(config.out)[0].patients:
+    if (earlier := find_card(config.out)) and earlier.patients:
         raise InputError(f"{config.out} holds a trained model, which would be lost. Use another --out.")
     with tempfile.TemporaryDirectory() as scratch:
         (copy := Path(scratch, base_name(config.head))).write_bytes(storage.read(config.head))
@@ -47,8 +48,11 @@ def run(config: ConvertConfig) -> Outcome:
     load_strictly(model.net, state, f"{config.head} is not an ABMIL head")
     recipe = Recipe(encoder=spec.name, transform=spec.transform, pooling=spec.pooling, tiling="paper")
     facts = {"classes": classes, "positive": positive_class(classes, config.positive), "recipe": recipe}
-    write_folder(config.out, [save(model.state_dict())], **design.model_dump(), **facts)
+    with output_folder(config.out, "convert", results=[], state=[CARD, fold_file(0), fold_file(1)]):
+        write_folder(config.out, [save(model.state_dict())], **design.model_dump(), **facts)
     lines = [f"ABMIL on {spec.name}, for {', '.join(classes) or 'survival'}."]
+    if facts["positive"]:
+        lines.append(f"Positive class: {facts['positive']}.")
     if outputs == BINS and not config.survival and not config.classes:
         lines.append("A survival head has four outputs too. If this is one, give --survival.")
     return Outcome(summary(lines, model=config.out), pd.DataFrame({"class": classes}))

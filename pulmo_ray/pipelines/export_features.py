@@ -1,15 +1,19 @@
 """`pulmo export`: shards -> the h5 files of TRIDENT and CLAM."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 
 import pandas as pd
 
-from pulmo_ray.base import storage
+from pulmo_ray.base.documents import key_for
 from pulmo_ray.base.errors import SlideError, many
+from pulmo_ray.base.locks import locked
+from pulmo_ray.base.manifest import Output
 from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.storage import File, identity, join
+from pulmo_ray.base.threads import map_ahead
 from pulmo_ray.config.features import ExportConfig
 from pulmo_ray.encoders.resolve import store_name
-from pulmo_ray.features.export import as_h5, is_our_h5
+from pulmo_ray.features.export import as_h5
 from pulmo_ray.features.ledger import failed_slides
 from pulmo_ray.features.shard import read_shard
 from pulmo_ray.features.store import Store
@@ -19,31 +23,47 @@ from pulmo_ray.pipelines.runtime.progress import progress_bar
 def run(config: ExportConfig) -> Outcome:
     store = Store(config.store)
     found = store.select(store_name(config.encoder) if config.encoder else None)
-    stale = {encoder: failed_slides(store, encoder) for encoder in found}
-
-    def export(item: tuple[str, str]) -> dict[str, str]:
-        encoder, slide_id = item
-        row = {"slide_id": slide_id, "encoder": encoder, "path": "", "reason": ""}
-        if slide_id in stale[encoder]:
-            return row | {"reason": "its last extraction failed, so its features may be out of date"}
-        url = storage.join(config.out, f"features_{encoder}", f"{slide_id}.h5")
-        if storage.stat(url) and not is_our_h5(storage.read(url)):
-            return row | {"reason": f"{url} is another tool's file, and is left as it is. Use another --out"}
-        try:
-            storage.write(url, as_h5(read_shard(found[encoder][slide_id].url)))
-        except SlideError as error:
-            return row | {"reason": str(error)}
-        return row | {"path": url}
-
-    items, rows = [(encoder, slide_id) for encoder, files in found.items() for slide_id in files], []
-    with ThreadPoolExecutor(4) as pool, progress_bar("export", "slides", len(items)) as bar:
-        for row in pool.map(export, items):
-            rows.append(row)
-            bar.update()
+    rows = []
+    with locked(config.out, "export"), progress_bar("export", "slides", sum(map(len, found.values()))) as bar:
+        outputs = {encoder: _output(store, encoder, files, config.out) for encoder, files in found.items()}
+        for encoder, files in found.items():
+            with outputs[encoder].writing() as output:
+                for row in _export(store, encoder, files, output):
+                    rows.append(row)
+                    bar.update()
     table = pd.DataFrame(rows)
     written = table[table["reason"] == ""].groupby("encoder").size()
-    lines = [
-        f"{name}: {many(count, 'slide')} in {storage.join(config.out, f'features_{name}')}"
-        for name, count in written.items()
-    ]
+    lines = [f"{name}: {many(n, 'slide')} in {join(config.out, f'features_{name}')}" for name, n in written.items()]
     return Outcome("\n".join(lines), table, [f"{row['slide_id']}: {row['reason']}" for row in rows if row["reason"]])
+
+
+def _path(encoder: str, slide_id: str) -> str:
+    return f"features_{encoder}/{slide_id}.h5"
+
+
+def _output(store: Store, encoder: str, files: dict[str, File], out: str) -> Output:
+    """Several stores and encoders may be exported to one folder, so each has a manifest of its own."""
+    output = Output(out, "export", name=f"export-{key_for(identity(store.url), encoder)[:16]}")
+    paths = {_path(encoder, slide_id) for slide_id in files}
+    output.disown(output.recognised - paths)
+    output.reserve(paths)
+    return output
+
+
+def _export(store: Store, encoder: str, files: dict[str, File], output: Output) -> Iterator[dict[str, str]]:
+    failed = failed_slides(store, encoder)
+
+    def convert(slide_id: str) -> bytes | SlideError:
+        if slide_id in failed:
+            return SlideError("its last extraction failed, so its features may be out of date")
+        try:
+            return as_h5(read_shard(files[slide_id].url))
+        except SlideError as error:
+            return error
+
+    for slide_id, result in zip(files, map_ahead(convert, list(files)), strict=True):
+        row = {"slide_id": slide_id, "encoder": encoder, "path": "", "reason": ""}
+        if isinstance(result, SlideError):
+            yield row | {"reason": str(result)}
+        else:
+            yield row | {"path": output.write(_path(encoder, slide_id), result)}

@@ -1,9 +1,6 @@
 """`pulmo import`: other tools' feature files -> shards."""
 
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import key_for
@@ -11,17 +8,17 @@ from pulmo_ray.base.errors import InputError, SlideError, some
 from pulmo_ray.base.names import is_file_name, slide_id_of
 from pulmo_ray.base.outcome import Outcome, failures_of, summary
 from pulmo_ray.base.patients import SLIDE_COLUMNS
+from pulmo_ray.base.records import Recipe
 from pulmo_ray.base.tables import read_table
+from pulmo_ray.base.threads import map_ahead
 from pulmo_ray.config.features import ImportConfig
 from pulmo_ray.encoders.resolve import store_name
 from pulmo_ray.features.foreign import ForeignSlide, find_foreign, read_foreign
-from pulmo_ray.features.ledger import Attempt, Entry, Ledger, read_ledger
+from pulmo_ray.features.ledger import Attempt, Entry, Ledger
 from pulmo_ray.features.shard import Shard
-from pulmo_ray.features.slide_table import save_all, slide_table, tally
+from pulmo_ray.features.slide_table import open_for_writing, save_all, slide_table, tally
 from pulmo_ray.features.store import Store
 from pulmo_ray.pipelines.runtime.progress import progress_bar
-
-_AHEAD = 3
 
 
 def run(config: ImportConfig) -> Outcome:
@@ -32,31 +29,35 @@ def run(config: ImportConfig) -> Outcome:
     if bad := [slide.files[0].url for slide in slides if not is_file_name(slide.slide_id)]:
         raise InputError(f"These names cannot be slide ids: {some(bad)}. Rename the files.")
     attempts = {slide.slide_id: _attempt(slide, scales.get(slide.slide_id, config.mpp)) for slide in slides}
-    recorded, _ = read_ledger(store, name)
-    ledger = Ledger(store, recorded) if recorded and recorded.imported_from and store.shards(name) else None
-    left = [slide for slide in slides if not (ledger and ledger.has_settled(slide.slide_id, attempts[slide.slide_id]))]
-
-    results = _read_ahead(left, name, scales, config.mpp)
-    if ledger is None:  # The first features that can be read give the recipe.
-        waiting = []
-        for slide, result in results:
-            waiting.append((slide, result))
-            if isinstance(result, Shard) and result.info.tiles:
-                ledger, results = Ledger(store, result.info.recipe), chain(waiting, results)
-                break
-        else:
-            reasons = (f"{s.slide_id}: {r if isinstance(r, SlideError) else 'no tiles'}" for s, r in waiting)
-            raise InputError(f"No file in {config.folder} is usable. {some(reasons, 3)}.")
-    try:
-        with progress_bar("import", "slides", len(left)) as bar:
-            for slide, result in results:
-                _record(ledger, slide, result, attempts[slide.slide_id])
-                bar.update()
-    finally:
-        save_all([ledger])
+    recipe = _recipe(slides, name, scales, config)
+    with open_for_writing(store, "import", [recipe], attempts):
+        ledger = Ledger(store, recipe)
+        left = [slide for slide in slides if not ledger.has_settled(slide.slide_id, attempts[slide.slide_id])]
+        try:
+            with progress_bar("import", "slides", len(left)) as bar:
+                for slide, result in _read_ahead(left, name, scales, config.mpp):
+                    _record(ledger, slide, result, attempts[slide.slide_id])
+                    bar.update()
+        finally:
+            save_all([ledger])
     table = slide_table((slide.slide_id, name, ledger.entries[slide.slide_id]) for slide in slides)
     files = {"features": store.url, "slides": storage.join(store.url, "slides.csv")}
     return Outcome(summary([f"{name}: {tally(table)}"], **files), table, failures_of(table))
+
+
+def _recipe(slides: list[ForeignSlide], name: str, scales: dict[str, float], config: ImportConfig) -> Recipe:
+    """The first features that can be read give the recipe."""
+    reasons = []
+    for slide in slides:
+        try:
+            info = read_foreign(slide, name, scales.get(slide.slide_id, config.mpp)).info
+        except SlideError as error:
+            reasons.append(f"{slide.slide_id}: {error}")
+            continue
+        if info.tiles:
+            return info.recipe
+        reasons.append(f"{slide.slide_id}: no tiles")
+    raise InputError(f"No file in {config.folder} is usable. {some(reasons, 3)}.")
 
 
 def _scales(config: ImportConfig) -> dict[str, float]:
@@ -82,17 +83,12 @@ def _read_ahead(
         except SlideError as error:
             return slide, error
 
-    with ThreadPoolExecutor(_AHEAD) as pool:
-        pending = deque(pool.submit(read, slide) for slide in slides[:_AHEAD])
-        for index in range(len(slides)):
-            pending.extend(pool.submit(read, slide) for slide in slides[index + _AHEAD : index + _AHEAD + 1])
-            yield pending.popleft().result()
+    return map_ahead(read, slides)
 
 
 def _record(ledger: Ledger, slide: ForeignSlide, result: Shard | SlideError, attempt: Attempt) -> None:
-    if isinstance(result, SlideError) or not result.info.tiles:
-        ledger.refuse_namesake(slide.slide_id, attempt)
     if isinstance(result, SlideError):
+        ledger.refuse_namesake(slide.slide_id, attempt)
         ledger.note(slide.slide_id, Entry(status="failed", reason=str(result), attempt=attempt))
     elif not result.info.tiles:
         ledger.note(slide.slide_id, Entry(status="empty", reason="the file has no tiles", attempt=attempt))

@@ -3,8 +3,11 @@
 from pathlib import Path
 
 from pulmo_ray.base import storage
+from pulmo_ray.base.records import Recipe
 from pulmo_ray.base.storage import File
+from pulmo_ray.encoders.catalogue import pretraining_archives
 from pulmo_ray.encoders.resolve import is_folder, resolve_encoders, store_name
+from pulmo_ray.features.provenance import Provenance
 from pulmo_ray.features.store import Store
 
 
@@ -20,3 +23,8 @@ def select_shards(url: str, encoders: list[str], only: set[str] | None = None) -
     names = [stored(name) for name in encoders]
     found = {name: found.get(name) or store.select(name)[name] for name in names} or found
     return {name: {s: file for s, file in files.items() if only is None or s in only} for name, files in found.items()}
+
+
+def archives_of(recipe: Recipe, provenance: Provenance) -> list[str]:
+    """List the public archives that the encoder of these features was pretrained on."""
+    return sorted({*provenance.pretrained_on, *pretraining_archives(recipe.encoder, recipe.imported_from or "")})

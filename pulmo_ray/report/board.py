@@ -2,23 +2,23 @@
 
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pulmo_ray.base import storage
 from pulmo_ray.base.pace import Pace
 
+EVENTS = "events.out.tfevents.0.pulmo"
 _COPY_EVERY_S = 10
 
 
 class Board:
     """Each run is one event file with a fixed name, written anew, so that a rerun draws no curve twice."""
 
-    def __init__(self, folder: str, run: str = "") -> None:
+    def __init__(self, write: Callable[[bytes], object]) -> None:
         from tensorboardX.event_file_writer import EventsWriter
 
-        self._url = storage.join(folder, *filter(None, [run]), "events.out.tfevents.0.pulmo")
+        self._write = write
         self._scratch = tempfile.TemporaryDirectory()
         self._writer, self._pace = EventsWriter(f"{self._scratch.name}/events"), Pace(_COPY_EVERY_S)
 
@@ -54,4 +54,4 @@ class Board:
 
     def _copy(self) -> None:
         self._writer.flush()
-        storage.write(self._url, next(Path(self._scratch.name).iterdir()).read_bytes())
+        self._write(next(Path(self._scratch.name).iterdir()).read_bytes())

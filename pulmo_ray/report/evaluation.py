@@ -10,7 +10,8 @@ from pulmo_ray.report import figures
 from pulmo_ray.report.page import Picture, Section, p_text
 from pulmo_ray.stats.comparison import overall_rows
 from pulmo_ray.stats.resampling import Resampler, fold_allowance
-from pulmo_ray.stats.scores import ALL, interval_text
+from pulmo_ray.stats.scores import ALL, POOLED, interval_text
+from pulmo_ray.stats.survival import HAZARD_RATIO, hazard_ratio_text
 
 _NAMES = {"auc": "AUC", "ppv": "PPV", "npv": "NPV", "f1": "F1", "c_index": "C-index"}
 _MAX_DRAWN_CLASSES = 20
@@ -53,21 +54,36 @@ def method(resampler: Resampler, folds: int) -> str:
 
 
 def evaluation_sections(
-    tables: dict[str, pd.DataFrame], method: str, positive: str | None, by: list[str]
+    tables: dict[str, pd.DataFrame], method: str, positive: str | None, by: list[str], rule: str
 ) -> Iterator[Section]:
-    """`tables` are named as their files. Of two classes, the curves show the `positive` one."""
-    scores = _whole(tables["metrics"])
-    meaning = "Each class is scored against the rest; overall is their mean, or plain accuracy. "
-    yield Section(
-        "Metrics", meaning * ("confusion" in tables) + method, _wide(scores, ["class"], with_intervals(scores))
-    )
+    """`tables` are named as their files. Of two classes, the curves show the `positive` one.
+
+    `rule` says how the calls were made.
+    """
+    is_pooled = tables["metrics"]["metric"].str.endswith(POOLED)
+    metrics, pooled = tables["metrics"][~is_pooled], _whole(tables["metrics"][is_pooled])
+    scores, texts = _whole(metrics), [method]
+    if "confusion" in tables:
+        overall = (
+            f"the positive class, {positive}" if scores["class"].nunique() == 3 else "their mean, or plain accuracy"
+        )
+        texts.insert(0, f"Each class is scored against the rest; overall is {overall}. {rule}")
+    if len(pooled):
+        texts.append(
+            f"The {metric_name(scores['metric'].iloc[0])} compares only cases that one fold's model scored. With the "
+            f"scores of different models pooled, it is {with_intervals(pooled)[-1]}."
+        )
+    yield Section("Metrics", " ".join(texts), _wide(scores, ["class"], with_intervals(scores)))
     if scores["fold_mean"].notna().any():
         spreads = [f"{m:.4f} ± {s:.4f}".replace("nan", "–") for m, s in scores[["fold_mean", "fold_sd"]].to_numpy()]
         yield Section("Over folds", "Mean ± sample SD.", _wide(scores, ["class"], spreads))
     if (scores["note"] != "").any():
         yield Section("Remarks on the metrics", table=scores.loc[scores["note"] != "", ["metric", "class", "note"]])
-    yield from _curve_sections(tables, scores, positive) if "confusion" in tables else _survival_sections(tables)
-    groups = tables["metrics"][tables["metrics"]["class"] == OVERALL]
+    if "confusion" in tables:
+        yield from _curve_sections(tables, scores, positive)
+    else:
+        yield from _survival_sections(tables, rule)
+    groups = metrics[metrics["class"] == OVERALL]
     if groups["group"].nunique() > 1:
         main = groups[groups["metric"] == groups["metric"].iloc[0]]
         label = f"{metric_name(main['metric'].iloc[0])} (95% CI)"
@@ -87,8 +103,11 @@ def _curve_sections(tables: dict[str, pd.DataFrame], scores: pd.DataFrame, posit
 
     aucs = scores[scores["metric"] == "auc"].set_index("class")["value"].drop(OVERALL)
     classes = list(aucs.index)
+    averaged = ", averaged over the folds' own curves" if tables["roc"]["threshold"].isna().all() else ""
     pictures = [
-        Picture("roc", "ROC curves, each class against the rest.", figures.roc(drawn("roc"), aucs.to_dict())),
+        Picture(
+            "roc", f"ROC curves, each class against the rest{averaged}.", figures.roc(drawn("roc"), aucs.to_dict())
+        ),
         Picture(
             "calibration",
             "Calibration in tenths, joined where sparse; 95% intervals.",
@@ -121,14 +140,19 @@ def _curve_sections(tables: dict[str, pd.DataFrame], scores: pd.DataFrame, posit
         yield Section("Triage", text, table)
 
 
-def _survival_sections(tables: dict[str, pd.DataFrame]) -> Iterator[Section]:
+def _survival_sections(tables: dict[str, pd.DataFrame], rule: str) -> Iterator[Section]:
     summary = tables["survival"]
-    p = summary["logrank_p"].iloc[0]
-    caption = "Kaplan-Meier curves with 95% bands; ticks are censored." + f" Log-rank p = {p_text(p)}." * bool(p == p)
+    caption = "Kaplan-Meier curves with 95% bands; ticks are censored. " + hazard_ratio_text(
+        *summary[HAZARD_RATIO].iloc[0]
+    )
+    if pd.notna(p := summary["logrank_p"].iloc[0]):
+        caption += f" Log-rank p = {p_text(p)}."
     picture = Picture("kaplan_meier", caption, figures.kaplan_meier(_whole(tables["kaplan_meier"])))
-    text = "High risk is above the median of the patient's fold. Median follow-up is by reverse Kaplan-Meier."
-    table = summary.assign(logrank_p=summary["logrank_p"].map(p_text))
-    yield Section("Risk groups", text, table, [picture])
+    table = summary.assign(
+        hazard_ratio=with_intervals(summary, *HAZARD_RATIO, digits=2), logrank_p=summary["logrank_p"].map(p_text)
+    )
+    text = f"{rule} Median follow-up is by reverse Kaplan-Meier."
+    yield Section("Risk groups", text, table.drop(columns=HAZARD_RATIO[1:]), [picture])
 
 
 def comparison_sections(table: pd.DataFrame, method: str) -> Iterator[Section]:

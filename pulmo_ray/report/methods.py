@@ -42,6 +42,14 @@ def _design(config: SweepConfig, folds: int) -> str:
     return f"{folds}-fold cross-validation, {kept}, with {carved} for validation"
 
 
+def _decision_rule(tested: Predictions) -> str:
+    if not isinstance(tested, Classified):
+        return "High risk was above the median risk of the patients that each fold's model was fitted on."
+    if tested.positive_index is None:
+        return "The likeliest class was called."
+    return f"The class {tested.positive} was called from a smoothed Youden threshold on each fold's validation rows."
+
+
 def training_text(
     config: SweepConfig,
     recipes: list[Recipe],
@@ -69,6 +77,8 @@ def training_text(
         f"In each fold, the best of {configurations} configurations by validation {score} predicted the test rows."
         * (configurations > 1),
         f"After {config.prune} epochs, only the best third in each fold trained on." * bool(config.prune),
+        f"The {score} compared only pairs of cases within a fold." * (tested.folds > 1),
+        _decision_rule(tested),
         method(Resampler(config.resamples, seed=config.seed), tested.folds),
         "Configurations were compared on the same patients, with Holm's adjustment." * (configurations > 1),
         f"Baselines ({'; '.join(baselines)}) used ridge {'logistic' if is_classified else 'Cox'} regression"

@@ -1,7 +1,7 @@
 """One self-contained HTML page. Every text is escaped, and every picture is an image that can run no script."""
 
 import base64
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.resources import files
@@ -11,8 +11,9 @@ from urllib.parse import quote
 import jinja2
 import pandas as pd
 
-from pulmo_ray.base import storage
+from pulmo_ray.base.manifest import Output
 
+PAGE = "report.html"
 _SHOWN_ROWS = 400
 ATTENTION = "Attention is scaled to 0..1 within each case. It shows what the model weighed, not where disease is."
 
@@ -64,30 +65,19 @@ def _cell(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def _delete_earlier_figures(page: str, kept: Collection[str]) -> None:
-    """They would be taken for this page's. The earlier page holds a copy of each, so one that was edited stays."""
-    listed = storage.list_files(storage.join(storage.parent(page), "figures"))
-    if others := [file.url for file in listed if file.url.endswith(".svg") and file.url not in kept]:
-        earlier = storage.read_if_there(page)
-        for url in (url for url in others if b',%s"' % base64.b64encode(storage.read(url)) in earlier):
-            storage.delete(url)
+def page_files(figures: Iterable[str] = ()) -> list[str]:
+    """The paths that `write_page` writes for a page with these figures."""
+    return [PAGE, *(f"figures/{name}.svg" for name in figures)]
 
 
-def write_page(folder: str, title: str, lead: list[str], notes: list[str], sections: list[Section]) -> str:
+def write_page(output: Output, title: str, lead: list[str], notes: list[str], sections: list[Section]) -> str:
     """Write report.html and its figures, and return the page's path."""
-    figures = {
-        storage.join(folder, "figures", f"{picture.name}.svg"): picture.data
-        for section in sections
-        for picture in section.pictures
-        if isinstance(picture, Picture) and picture.kind == "svg+xml"
-    }
-    url = storage.join(folder, "report.html")
-    _delete_earlier_figures(url, figures.keys())
-    for path, data in figures.items():
-        storage.write(path, data)
+    for section in sections:
+        for picture in section.pictures:
+            if isinstance(picture, Picture) and picture.kind == "svg+xml":
+                output.write(f"figures/{picture.name}.svg", picture.data)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["cell"] = _cell
     template = environment.from_string(files("pulmo_ray.report").joinpath("page.html").read_text("utf-8"))
     facts = {"title": title, "lead": lead, "notes": notes, "shown": _SHOWN_ROWS, "version": version("pulmo-ray")}
-    storage.write(url, template.render(sections=sections, **facts).encode())
-    return url
+    return output.write(PAGE, template.render(sections=sections, **facts).encode())

@@ -9,7 +9,7 @@ import tifffile
 from PIL import Image, ImageDraw
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.tables import write_csv
+from pulmo_ray.base.tables import as_csv
 
 _GLASS = (243, 243, 243)
 _TILE_UM = 128
@@ -81,4 +81,4 @@ def generate_cohort(folder: str, patients: int, tiles: int, mpp: float = 0.5, se
         storage.write(storage.join(folder, "slides", f"{slide_id}.svs"), buffer.getvalue())
         clinical = {"site": "AB"[patient // 2 % 2], "age": int(rng.normal(62 + 5 * (patient % 2), 9))}
         rows.append({"slide_id": slide_id, "patient_id": f"{prefix}{patient:03d}", "pattern": kind} | clinical)
-    write_csv(storage.join(folder, "labels.csv"), pd.DataFrame(rows))
+    storage.write(storage.join(folder, "labels.csv"), as_csv(pd.DataFrame(rows)))

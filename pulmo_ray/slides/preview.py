@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from PIL import Image, PngImagePlugin
 from scipy import ndimage
 
 from pulmo_ray.base import storage
+from pulmo_ray.base.names import base_name
+from pulmo_ray.base.storage import File
 
 _SIDES = (1024, 220)
 _OUTLINE, _INK = (0, 150, 60), (255, 210, 0)
@@ -30,12 +33,20 @@ def mask_png(mask: np.ndarray) -> bytes:
     return _encoded(image, "PNG", pnginfo=facts)
 
 
-def is_as_written(url: str) -> bool:
+def _is_as_written(url: str) -> bool:
     try:
         image = Image.open(io.BytesIO(storage.read(url)))
         return image.info.get("pulmo") == _seal(image)
     except (OSError, Image.DecompressionBombError):
         return False
+
+
+def edited_masks(folder: str) -> dict[str, File]:
+    """Find, by slide id, the masks in a check's folder that are no longer as `mask_png` made them."""
+    files = [file for file in storage.list_files(folder) if file.url.endswith(".png")]
+    with ThreadPoolExecutor(16) as pool:
+        unchanged = pool.map(_is_as_written, [file.url for file in files])
+    return {base_name(f.url).removesuffix(".png"): f for f, same in zip(files, unchanged, strict=True) if not same}
 
 
 def previews(pixels: np.ndarray, tissue: np.ndarray, ink: np.ndarray | None) -> list[bytes]:

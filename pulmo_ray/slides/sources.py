@@ -69,6 +69,11 @@ def find_slides(options: SlideOptions) -> tuple[list[Source], list[str]]:
     return sources, notes
 
 
+def with_masks(sources: list[Source], masks: dict[str, File]) -> list[Source]:
+    """Give slides these masks, by id, in place of any that they have."""
+    return [replace(source, mask=masks.get(source.slide_id, source.mask)) for source in sources]
+
+
 def require_usable_id(source: Source) -> None:
     if not is_file_name(source.slide_id):
         raise InputError(f"{source.url}: the id '{source.slide_id}' cannot name a file. Choose another slide_id.")

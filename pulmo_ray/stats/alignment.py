@@ -6,7 +6,7 @@ import numpy as np
 
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.predictions import Classified, Predictions, Survival, class_index
-from pulmo_ray.base.spelling import fold_spelling
+from pulmo_ray.base.same_patient import patient_key
 
 
 def aligned(first: Predictions, other: Predictions, names: tuple[str, str], paired: bool = True) -> Predictions:
@@ -18,8 +18,15 @@ def aligned(first: Predictions, other: Predictions, names: tuple[str, str], pair
         if len(first.classes) != len(other.classes):
             raise InputError(f"{both} have different classes: {some(first.classes)}, against {some(other.classes)}.")
         order = np.array([class_index(other.classes, name, names[1]) for name in first.classes])
-        label = np.argsort(order)[other.label]
-        other = replace(other, classes=first.classes, label=label, probability=other.probability[:, order])
+        renumbered = np.argsort(order)
+        other = replace(
+            other,
+            classes=first.classes,
+            label=renumbered[other.label],
+            probability=other.probability[:, order],
+            positive=first.positive,
+            call=renumbered[other.called],
+        )
     if not paired:
         return other
     if not np.array_equal(first.sample, other.sample):
@@ -28,11 +35,10 @@ def aligned(first: Predictions, other: Predictions, names: tuple[str, str], pair
             f"{both} have different samples: {len(odd)} are in only one, such as {some(odd, 3)}. "
             "Models are compared on the same samples; for separate cohorts, use --independent."
         )
-    # The C-index is taken within folds, so there they must agree too.
-    for field in ("patient", "time", "event", "fold") if isinstance(first, Survival) else ("patient", "label"):
+    for field in ("patient", "time", "event") if isinstance(first, Survival) else ("patient", "label"):
         ours, theirs = getattr(first, field), getattr(other, field)
         if field == "patient":
-            ours, theirs = (np.array([fold_spelling(name) for name in side], object) for side in (ours, theirs))
+            ours, theirs = (np.array([patient_key(name).name for name in side], object) for side in (ours, theirs))
         if (differs := ours != theirs).any():
             raise InputError(
                 f"{both} differ in the {field} of {differs.sum()} samples: {some(first.sample[differs], 3)}."

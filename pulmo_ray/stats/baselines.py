@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 from scipy import optimize, special
 
-from pulmo_ray.base.predictions import OVERALL, Classified, Predictions, Survival
-from pulmo_ray.stats.metrics import Concordance, Ranking, Statistic, auc_size, ratio
+from pulmo_ray.base.predictions import Classified, Predictions, Survival
+from pulmo_ray.stats.metrics import Statistic, statistic_of
 
 
 def _loss(truth: Predictions, scores: np.ndarray) -> tuple[float, np.ndarray]:
@@ -54,39 +53,10 @@ def as_outputs(scores: np.ndarray) -> np.ndarray:
     return special.softmax(scores, axis=1) if scores.shape[1] > 1 else scores[:, 0]
 
 
-class _WithinAuc:
-    """Macro AUC over the pairs of cases that are of one group."""
-
-    def __init__(self, found: Classified, groups: np.ndarray) -> None:
-        self.keys = [("auc", OVERALL)]
-        members = pd.Series(groups).groupby(groups).indices.values()
-        self._rankings = [
-            [(rows, Ranking(truth[rows], score[rows])) for rows in members if 0 < truth[rows].sum() < len(rows)]
-            for truth, score in zip(found.truth.T, found.probability.T, strict=True)
-        ]
-
-    def _sums(self, weights: np.ndarray) -> np.ndarray:
-        """Per class: rightly ordered pairs, pairs, positives and negatives. [4, C, R]."""
-        sums = np.zeros((4, len(self._rankings), weights.shape[1]))
-        for index, rankings in enumerate(self._rankings):
-            for rows, ranking in rankings:
-                ours, others = (weights[rows[side]].sum(axis=0) for side in (ranking.positives, ranking.negatives))
-                sums[:, index] += np.nan_to_num(ranking.auc(weights[rows])) * ours * others, ours * others, ours, others
-        return sums
-
-    def __call__(self, weights: np.ndarray) -> np.ndarray:
-        aucs = ratio(*self._sums(weights)[:2])
-        return ratio(np.nansum(aucs, axis=0), np.isfinite(aucs).sum(axis=0))[None]
-
-    def sizes(self, weights: np.ndarray) -> np.ndarray:
-        right, pairs, positives, negatives = self._sums(weights[:, None])[..., 0]
-        sizes = np.minimum(auc_size(ratio(right, pairs), positives, negatives), pairs)[pairs > 0]
-        return np.array([sizes.min() * max(len(sizes) - 1, 1) if len(sizes) else 0])
-
-
 def within(found: Predictions, groups: np.ndarray) -> Statistic:
-    """The headline score on pairs of one group, to which knowing the group adds nothing. `groups` count from 0."""
-    if isinstance(found, Classified):
-        return _WithinAuc(found, groups)
-    assert isinstance(found, Survival)
-    return Concordance(replace(found, fold=np.unique(found.fold * (groups.max() + 1) + groups, return_inverse=True)[1]))
+    """The headline score on pairs of one fold and group, to which knowing the group adds nothing.
+
+    `groups` count from 0.
+    """
+    strata = np.unique(found.fold * (groups.max() + 1) + groups, return_inverse=True)[1]
+    return statistic_of(replace(found, fold=strata), ["auc"])

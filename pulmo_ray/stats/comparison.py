@@ -19,6 +19,7 @@ from pulmo_ray.stats.resampling import (
     percentiles,
     variance,
 )
+from pulmo_ray.stats.scores import overall_is_mean
 
 COLUMNS = ["a", "b", "metric", "class", "test", "difference", "low", "high", "p", "p_adjusted", "value_a", "value_b"]
 _DELONG_NORMAL_FROM = 10
@@ -49,7 +50,7 @@ def compare(
             break
         rows = pd.DataFrame(statistics[a].keys, columns=["metric", "class"])
         rows = rows.assign(a=a, b=b, value_a=estimates[a].value, value_b=estimates[b].value)
-        rows = _with_differences(rows)
+        rows = _with_differences(rows, is_mean=overall_is_mean(models[a]))
         tests = _tests(rows, models[a], models[b], estimates[a], estimates[b], resampler, paired, wilcoxon)
         tables += [table.assign(test=test) for test, table in tests]
     table = pd.concat(tables, ignore_index=True)
@@ -63,11 +64,11 @@ def overall_rows(table: pd.DataFrame, test: str = "bootstrap") -> pd.DataFrame:
     return table[(table["class"] == OVERALL) & (table["test"] == test)]
 
 
-def _with_differences(rows: pd.DataFrame) -> pd.DataFrame:
+def _with_differences(rows: pd.DataFrame, is_mean: bool) -> pd.DataFrame:
     difference = rows["value_a"] - rows["value_b"]
     note = ("Undefined: " + rows["metric"].map(WHY_UNDEFINED)).where(difference.isna(), "")
     uneven = (rows["value_a"].isna() != rows["value_b"].isna()).groupby(rows["metric"]).transform("any")
-    uneven &= (rows["class"] == OVERALL) & difference.notna()
+    uneven &= (rows["class"] == OVERALL) & difference.notna() & is_mean
     return rows.assign(difference=difference.mask(uneven), note=note.mask(uneven, _UNEVEN))
 
 
@@ -91,7 +92,7 @@ def _support(found: Predictions, rows: pd.DataFrame) -> np.ndarray:
             "f1": (truth | calls,),
         }
         own = np.min([list(map(patients, kind)) for kind in kinds.get(metric, (truth | ~truth,))], axis=0)
-        counts += [*own, min(own[own > 0], default=0)]
+        counts += [*own, min(own[own > 0], default=0) if found.positive_index is None else own[found.positive_index]]
     return np.array(counts)
 
 
@@ -142,7 +143,7 @@ def _tests(
             rows.assign(p=np.concatenate([permutation_test(a, b, m, resampler, allowance) for m in metrics])),
         )
         is_auc = (rows["metric"] == "auc").to_numpy()
-        if is_auc.any() and a.patients == len(a):
+        if is_auc.any() and a.has_independent_rows:
             assert isinstance(a, Classified) and isinstance(b, Classified)
             spread = np.zeros(len(rows))
             spread[is_auc] = allowance * delong_variance(a, b)

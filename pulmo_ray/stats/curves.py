@@ -1,5 +1,7 @@
 """Tables of a classifier over its range of probabilities: ROC, calibration, net benefit, and its errors."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
@@ -19,15 +21,40 @@ def _at_least(scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
 
 
 def roc_curves(found: Classified) -> pd.DataFrame:
-    """At every distinct probability, or at 2,000 of them."""
+    """Each class's curve. Across folds it is the mean of the folds' own curves, and so has no thresholds."""
+    folds = pd.Series(found.fold).groupby(found.fold).indices.values()
     tables = []
     for name, truth, score in _per_class(found):
-        levels = np.unique(score)[::-1]
-        chosen = np.linspace(0, len(levels) - 1, min(len(levels), _ROC_POINTS)).round().astype(int)
-        thresholds = np.r_[np.inf, levels[chosen]]
-        hits, alarms = (ratio(_at_least(score[rows], thresholds), rows.sum()) for rows in (truth, ~truth))
+        if len(folds) == 1:
+            thresholds, alarms, hits = _roc(truth, score)
+        else:
+            thresholds, (alarms, hits) = np.nan, _mean_roc([(truth[rows], score[rows]) for rows in folds])
         tables.append({"class": name, "threshold": thresholds, "sensitivity": hits, "specificity": 1 - alarms})
     return pd.concat(map(pd.DataFrame, tables), ignore_index=True)
+
+
+def _thinned(values: np.ndarray) -> np.ndarray:
+    return values[np.linspace(0, len(values) - 1, min(len(values), _ROC_POINTS)).round().astype(int)]
+
+
+def _roc(truth: np.ndarray, score: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+    """Return thresholds, false and true positive rates: at every distinct score, or at 2,000 of them."""
+    thresholds = np.r_[np.inf, _thinned(np.unique(score)[::-1])]
+    alarms, hits = (ratio(_at_least(score[rows], thresholds), rows.sum()) for rows in (~truth, truth))
+    return thresholds, alarms, hits
+
+
+def _mean_roc(folds: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """Average the folds' sensitivities at each specificity. Weighted by pairs, the area is the AUC within folds."""
+    folds = [(truth, score) for truth, score in folds if truth.any() and not truth.all()]
+    if not folds:
+        return np.full(1, np.nan), np.full(1, np.nan)
+    curves = [_roc(truth, score)[1:] for truth, score in folds]
+    alarms = np.repeat(_thinned(np.unique(np.concatenate([own for own, _ in curves]).round(12))), 2)
+    # A curve may rise straight up, so each is read just before and just after every point.
+    beside = alarms + np.tile([-1e-10, 1e-10], len(alarms) // 2)
+    pairs = [truth.sum() * (~truth).sum() for truth, _ in folds]
+    return alarms, np.average([np.interp(beside, *curve) for curve in curves], axis=0, weights=pairs).round(8)
 
 
 def decision_curves(found: Classified) -> pd.DataFrame:

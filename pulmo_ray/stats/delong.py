@@ -3,39 +3,38 @@
 import numpy as np
 
 from pulmo_ray.base.predictions import Classified
-from pulmo_ray.stats.metrics import ratio
+from pulmo_ray.stats.metrics import ranks_within_folds, ratio
 
 
-def _share_below(reference: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Ties count half."""
-    ordered = np.sort(reference)
-    doubled = np.searchsorted(ordered, scores, "left") + np.searchsorted(ordered, scores, "right")
-    return ratio(doubled, np.array(2 * len(ordered)))
+def placements(found: Classified) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's rightly ordered pairs, and all of its pairs, as shares [N, C] of the pairs within folds.
 
-
-def placements(truth: np.ndarray, score: np.ndarray) -> np.ndarray:
-    """Each row's share of the other kind's rows that it is rightly ordered against, over the count of its own kind.
-
-    `truth` and `score` are [N, C]. Either kind's rows sum to the AUC.
+    Over the rows of a class, or over the others, the first sums to the AUC and the second to 1. Ties count half.
     """
-    shares = np.full(score.shape, np.nan)
-    for column, (positive, values) in enumerate(zip(truth.T, score.T, strict=True)):
-        if positive.any() and not positive.all():
-            shares[positive, column] = _share_below(values[~positive], values[positive]) / positive.sum()
-            shares[~positive, column] = (1 - _share_below(values[positive], values[~positive])) / (~positive).sum()
-    return shares
+    right, pairs = np.zeros((2, *found.probability.shape))
+    for column, (positive, score) in enumerate(zip(found.truth.T, found.probability.T, strict=True)):
+        rank = ranks_within_folds(score, found.fold)
+        for side in (positive, ~positive):
+            others = np.sort(rank[~side])
+            start, stop = (np.searchsorted(others, (found.fold[side] + step) * len(rank)) for step in (0, 1))
+            middle = (np.searchsorted(others, rank[side], "left") + np.searchsorted(others, rank[side], "right")) / 2
+            right[side, column] = middle - start if side is positive else stop - middle
+            pairs[side, column] = stop - start
+    total = pairs.sum(axis=0) / 2
+    return ratio(right, total), ratio(pairs, total)
 
 
 def with_mean(columns: np.ndarray) -> np.ndarray:
     return np.column_stack([columns, ratio(np.nansum(columns, axis=1), np.isfinite(columns).sum(axis=1))])
 
 
+def _influence(found: Classified) -> np.ndarray:
+    right, pairs = placements(found)
+    return right - pairs * right.sum(axis=0) / 2
+
+
 def delong_variance(a: Classified, b: Classified) -> np.ndarray:
     """Of the difference in each class's AUC, and in their mean (DeLong, DeLong and Clarke-Pearson 1988)."""
-    truth = a.truth
-    parts = placements(truth, a.probability) - placements(truth, b.probability)
-    for side in (truth, ~truth):
-        count = side.sum(axis=0)
-        centred = parts - ratio((parts * side).sum(axis=0), count)
-        parts = np.where(side, centred * np.sqrt(count / np.maximum(count - 1, 1)), parts)
+    own_kind = np.where(a.truth, a.truth.sum(axis=0), (~a.truth).sum(axis=0))
+    parts = (_influence(a) - _influence(b)) * np.sqrt(own_kind / np.maximum(own_kind - 1, 1))
     return (with_mean(parts) ** 2).sum(axis=0)

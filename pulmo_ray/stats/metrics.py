@@ -1,6 +1,6 @@
 """Metrics as functions of row weights: sort once, and a resample is then a column of weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ CLASS_METRICS = ("auc", "accuracy", *RATES, "f1", "brier")
 # These are not shares of rows, and may vary far less than a share would.
 SMOOTH = ("brier", "fleiss_kappa")
 WHY_UNDEFINED = {
-    "auc": "needs cases of the class and of another",
+    "auc": "needs cases of the class and of another, in one fold",
     "sensitivity": "no case is of the class",
     "specificity": "every case is of the class",
     "ppv": "no case is called as the class",
@@ -52,23 +52,40 @@ def auc_size(auc: np.ndarray, positives: np.ndarray, negatives: np.ndarray) -> n
     return positives * negatives / (1 + np.maximum((positives + negatives) / 2 - 1, 0) * spread)
 
 
-class Ranking:
-    """One class against the rest, in order of score."""
+def ranks_within_folds(score: np.ndarray, fold: np.ndarray) -> np.ndarray:
+    """Whole numbers in the order of the fold and then of the score. Ties stay ties."""
+    return fold * len(score) + np.unique(score, return_inverse=True)[1]
 
-    def __init__(self, positive: np.ndarray, score: np.ndarray) -> None:
-        order = np.argsort(score, kind="stable")
+
+class Ranking:
+    """One class against the rest, in order of fold and score. Only pairs within a fold are compared."""
+
+    def __init__(self, positive: np.ndarray, score: np.ndarray, fold: np.ndarray) -> None:
+        rank = ranks_within_folds(score, fold)
+        order = np.argsort(rank, kind="stable")
         self.positives, self.negatives = order[positive[order]], order[~positive[order]]
         self.scores = score[self.positives]
-        self._below = np.searchsorted(score[self.negatives], self.scores, "left")
-        self._up_to = np.searchsorted(score[self.negatives], self.scores, "right")
+        self._below = np.searchsorted(rank[self.negatives], rank[self.positives], "left")
+        self._up_to = np.searchsorted(rank[self.negatives], rank[self.positives], "right")
+        # For each fold that has positives: where they start, and where its negatives start and stop.
+        folds, self._firsts = np.unique(fold[self.positives], return_index=True)
+        self._starts = np.searchsorted(fold[self.negatives], folds, "left")
+        self._stops = np.searchsorted(fold[self.negatives], folds, "right")
 
-    def auc(self, weights: np.ndarray) -> np.ndarray:
+    def auc(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the AUC [R], and the weight of the pairs that it is over."""
         positives, negatives = weights[self.positives], running(weights[self.negatives])
+        by_fold = np.add.reduceat(positives, self._firsts, axis=0)
         doubled = np.einsum("nr,nr->r", positives, negatives[self._below] + negatives[self._up_to])
-        return ratio(doubled, 2 * positives.sum(axis=0) * negatives[-1])
+        doubled -= 2 * (by_fold * negatives[self._starts]).sum(axis=0)
+        pairs = (by_fold * (negatives[self._stops] - negatives[self._starts])).sum(axis=0)
+        return ratio(doubled, 2 * pairs), pairs
 
     def youden(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The highest threshold with the best sensitivity + specificity, and its true and false positives."""
+        """The highest threshold with the best sensitivity + specificity, and its true and false positives.
+
+        It is for a ranking of one fold.
+        """
         if not len(self.positives) or not len(self.negatives):
             return (np.full(weights.shape[1], np.nan),) * 3
         positives, negatives = running(weights[self.positives]), running(weights[self.negatives])
@@ -79,22 +96,29 @@ class Ranking:
         return self.scores[::-1][best[0]] * defined, true[best] * defined, false[best] * defined
 
 
+def rankings_of(found: Classified) -> list[Ranking]:
+    return [Ranking(truth, score, found.fold) for truth, score in zip(found.truth.T, found.probability.T, strict=True)]
+
+
 class ClassMetrics:
-    """Each metric for each class against the rest, then `overall`: the mean of the defined classes, or accuracy.
+    """Each metric for each class against the rest, and then `overall`.
+
+    `overall` is the positive class of two, or the mean of the defined classes of more. For accuracy it is the plain
+    share of right calls.
 
     Without `calls` [N, C], each class is called at its Youden threshold, fitted anew to every column of weights.
     """
 
     def __init__(self, found: Classified, calls: np.ndarray | None, metrics: Sequence[str] = CLASS_METRICS) -> None:
         self.keys = [(metric, name) for metric in metrics for name in (*found.classes, OVERALL)]
-        self._metrics, truth = metrics, found.truth
+        self._metrics, self._positive, truth = metrics, found.positive_index, found.truth
         self._truth = truth.T.astype(float)
         self._errors = (found.probability - truth).T ** 2
         self._called = (
             None if calls is None else np.concatenate([truth & calls, ~truth & calls], axis=1).T.astype(float)
         )
         ranked = calls is None or "auc" in metrics
-        self._rankings = [Ranking(*pair) for pair in zip(truth.T, found.probability.T, strict=True)] if ranked else []
+        self._rankings = rankings_of(found.pooled() if calls is None else found) if ranked else []
         self._whole = self._per_class(np.ones((len(found), 1)))[0]
 
     def _per_class(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -116,8 +140,8 @@ class ClassMetrics:
         }
         found = {name: (ratio(*parts), parts[1]) for name, parts in fractions.items() if name in self._metrics}
         if "auc" in self._metrics:
-            auc = np.stack([ranking.auc(weights) for ranking in self._rankings])
-            found["auc"] = auc, auc_size(auc, positives, total - positives)
+            auc, pairs = np.stack([ranking.auc(weights) for ranking in self._rankings], axis=1)
+            found["auc"] = auc, np.minimum(auc_size(auc, positives, total - positives), pairs)
         if "brier" in self._metrics:
             found["brier"] = ratio(self._errors @ weights, total), total
         values, sizes = np.stack([found[name] for name in self._metrics], axis=1)
@@ -125,6 +149,10 @@ class ClassMetrics:
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
         values = self._per_class(weights)[0]
+        overall = self._mean(values) if self._positive is None else values[:, self._positive]
+        return np.concatenate([values, overall[:, None]], axis=1).reshape(len(self.keys), -1)
+
+    def _mean(self, values: np.ndarray) -> np.ndarray:
         # A rare class that a resample misses keeps its value, so that the mean is always over the same classes.
         kept = np.where(np.isnan(values), self._whole, values)
         defined = ~np.isnan(self._whole)
@@ -133,14 +161,16 @@ class ClassMetrics:
         if "accuracy" in self._metrics:  # A wrong call is an error for two classes.
             row = self._metrics.index("accuracy")
             overall[row] = 1 - (1 - values[row]).sum(axis=0) / 2
-        return np.concatenate([values, overall[:, None]], axis=1).reshape(len(self.keys), -1)
+        return overall
 
     def sizes(self, weights: np.ndarray) -> np.ndarray:
         sizes = self._per_class(weights[:, None])[1][..., 0]
+        if self._positive is not None:
+            return np.column_stack([sizes, sizes[:, self._positive]]).ravel()
         overall = []
         for metric, row, whole in zip(self._metrics, sizes, self._whole[..., 0], strict=True):
             known = row[~np.isnan(whole) & (row > 0)]
-            # Two classes have one AUC between them. In a mean, the rarest class can hide the most errors.
+            # In a mean, the rarest class can hide the most errors.
             free = 1 if metric in ("accuracy", "brier") else max(len(known) - (metric in ("auc", "f1")), 1)
             at_limit = np.isin(whole[~np.isnan(whole)], (0, 1)).all()
             overall.append(free * (known.min() if at_limit else 1 / np.mean(1 / known)) if len(known) else 0)
@@ -164,9 +194,7 @@ class Concordance:
         self._prefix = np.maximum.accumulate(position * is_first)[self._events]
         self._fold_start = np.searchsorted(fold, fold[self._events])
         # Earlier folds rank above every risk of this one, so they are never counted.
-        rank = np.unique(
-            (fold.max() - fold) * len(fold) + np.unique(risk, return_inverse=True)[1], return_inverse=True
-        )[1]
+        rank = np.unique(ranks_within_folds(risk, fold.max() - fold), return_inverse=True)[1]
         self._levels = []
         for level in range(len(fold).bit_length()):
             asking = np.flatnonzero(self._prefix >> level & 1)
@@ -193,22 +221,16 @@ class Concordance:
         return np.minimum(auc_size(self(column)[0], events, column.sum(axis=0)), self._pairs(column))
 
 
-def statistic_of(
-    found: Predictions, metrics: Sequence[str] = CLASS_METRICS, thresholds: Mapping[int, float] | None = None
-) -> Statistic:
+def statistic_of(found: Predictions, metrics: Sequence[str] = CLASS_METRICS) -> Statistic:
     if isinstance(found, Survival):
         return Concordance(found)
     assert isinstance(found, Classified)
-    return ClassMetrics(found, calls_of(found, thresholds), metrics)
+    return ClassMetrics(found, calls_of(found), metrics)
 
 
-def calls_of(found: Classified, thresholds: Mapping[int, float] | None = None) -> np.ndarray:
-    """The largest probability, unless one of two classes has a threshold. A tie goes to the first class by name."""
-    if not thresholds or len(found.classes) > 2:
-        by_name = np.argsort([name.casefold() for name in found.classes])
-        return by_name[found.probability[:, by_name].argmax(axis=1), None] == np.arange(len(by_name))
-    [(index, threshold)] = thresholds.items()
-    return (found.probability[:, index] >= threshold)[:, None] == (np.arange(2) == index)
+def calls_of(found: Classified) -> np.ndarray:
+    """bool [N, C]."""
+    return found.called[:, None] == np.arange(len(found.classes))
 
 
 def point(statistic: Statistic, rows: int) -> np.ndarray:

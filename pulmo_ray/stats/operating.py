@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pulmo_ray.base.predictions import OVERALL, Classified
-from pulmo_ray.stats.metrics import RATES, ClassMetrics, Ranking, ratio
+from pulmo_ray.stats.metrics import RATES, ClassMetrics, rankings_of, ratio
 from pulmo_ray.stats.resampling import Resampler, fold_allowance, wilson
 from pulmo_ray.stats.scores import score_table
 
@@ -18,17 +18,8 @@ _COLUMNS = ["rule", "class", "threshold", "metric", "value", "low", "high", "n",
 def youden_thresholds(found: Classified) -> dict[int, float]:
     """By class index, for the classes that have one."""
     ones = np.ones((len(found), 1))
-    fitted = [Ranking(*pair).youden(ones)[0][0] for pair in zip(found.truth.T, found.probability.T, strict=True)]
+    fitted = [ranking.youden(ones)[0][0] for ranking in rankings_of(found.pooled())]
     return {index: float(threshold) for index, threshold in enumerate(fitted) if np.isfinite(threshold)}
-
-
-def midway_thresholds(found: Classified) -> dict[int, float]:
-    """Youden's, each moved halfway to the next lower score: the same calls here, and a margin for new cases."""
-    moved = {}
-    for index, threshold in youden_thresholds(found).items():
-        lower = found.probability[found.probability[:, index] < threshold, index]
-        moved[index] = float(threshold + lower.max()) / 2 if len(lower) else threshold
-    return moved
 
 
 def operating_points(

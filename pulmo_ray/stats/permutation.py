@@ -1,12 +1,12 @@
 """Test a difference by exchanging two models' predictions within patients."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.predictions import Classified, Predictions, Survival
+from pulmo_ray.base.predictions import Classified, Predictions, Survival, concatenate
 from pulmo_ray.stats.delong import placements, with_mean
 from pulmo_ray.stats.metrics import Statistic, statistic_of
 from pulmo_ray.stats.resampling import (
@@ -15,17 +15,19 @@ from pulmo_ray.stats.resampling import (
 )
 
 
-def _ranked(found: Predictions) -> Predictions:
-    """Scores as ranks: two models' scores can be exchanged only on a common scale."""
+def _ranked(found: Predictions, fold: np.ndarray) -> Predictions:
+    """Scores as ranks within `fold`: two models' scores can be exchanged only on a common scale."""
     if isinstance(found, Survival):
-        return replace(found, risk=pd.Series(found.risk).groupby(found.fold).rank().to_numpy())
+        return replace(found, fold=fold, risk=pd.Series(found.risk).groupby(fold).rank().to_numpy())
     assert isinstance(found, Classified)
-    return replace(found, probability=pd.DataFrame(found.probability).rank().to_numpy() / len(found))
+    ranks = pd.DataFrame(found.probability).groupby(fold).rank().to_numpy()
+    return replace(found, fold=fold, probability=ranks / len(found))
 
 
 def _stacked(a: Predictions, b: Predictions) -> Predictions:
-    names = [field.name for field in fields(a) if isinstance(getattr(a, field.name), np.ndarray)]
-    return replace(a, **{name: np.concatenate([getattr(a, name), getattr(b, name)]) for name in names})
+    if isinstance(a, Classified) and isinstance(b, Classified):
+        a, b = replace(a, call=a.called), replace(b, call=b.called)
+    return concatenate([a, b])
 
 
 def exchanged(statistic: Statistic, kept: np.ndarray) -> np.ndarray:
@@ -38,10 +40,12 @@ def _exchanged_auc(gains: np.ndarray, kept: np.ndarray) -> np.ndarray:
 
 
 def permutation_test(a: Predictions, b: Predictions, metric: str, resampler: Resampler, allowance: float) -> np.ndarray:
-    both = _stacked(_ranked(a), _ranked(b)) if metric in ("auc", "c_index") else _stacked(a, b)
+    # Where the two models have different folds, a pair counts if it is within a fold of both.
+    fold = np.unique(a.fold * (b.fold.max() + 1) + b.fold, return_inverse=True)[1]
+    both = _stacked(_ranked(a, fold), _ranked(b, fold)) if metric in ("auc", "c_index") else _stacked(a, b)
     if metric == "auc":  # This difference is linear in the swaps (Bandos, Rockette and Gur 2005).
         assert isinstance(both, Classified)
-        ours, theirs = np.split(placements(both.truth, both.probability), 2)
+        ours, theirs = np.split(placements(both)[0], 2)
         measure = partial(_exchanged_auc, 2 * with_mean(ours - theirs).T)
     else:
         measure = partial(exchanged, statistic_of(both, [metric]))

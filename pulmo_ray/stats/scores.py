@@ -1,4 +1,4 @@
-"""The metrics table: every metric with its interval, pooled and over folds."""
+"""The metrics table: every metric with its interval, and its mean over folds."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 
 from pulmo_ray.base.errors import many
-from pulmo_ray.base.predictions import OVERALL, Predictions, Survival
+from pulmo_ray.base.predictions import OVERALL, Classified, Predictions, Survival
 from pulmo_ray.stats.metrics import WHY_UNDEFINED, Statistic, point, ratio, statistic_of
 from pulmo_ray.stats.resampling import Resampler, estimate, fold_allowance, variance
+from pulmo_ray.stats.survival import risk_groups_text
 
-ALL = "all"
+ALL, POOLED = "all", "_pooled"
 
 
 def score_table(
@@ -30,7 +31,7 @@ def score_table(
     undefined = table["value"].isna()
     notes = table["metric"].map(WHY_UNDEFINED).where(undefined).radd("Undefined: ").fillna("")
     left_out = undefined.groupby(table["metric"]).transform("sum")
-    is_partial = (table["class"] == OVERALL) & ~undefined & (left_out > 0)
+    is_partial = (table["class"] == OVERALL) & ~undefined & (left_out > 0) & overall_is_mean(found)
     notes[is_partial] = [
         f"The mean leaves out {many(count, 'undefined class', 'undefined classes')}" for count in left_out[is_partial]
     ]
@@ -39,6 +40,21 @@ def score_table(
         some_folds = (defined < folds) & (notes == "").to_numpy()
         notes[some_folds] = [f"Defined in {count} of {folds} folds" for count in defined[some_folds]]
     return table.assign(n=len(found), patients=found.patients, note=notes)
+
+
+def overall_is_mean(found: Predictions) -> bool:
+    return isinstance(found, Classified) and found.positive_index is None
+
+
+def metrics_table(found: Predictions, resampler: Resampler, folds: int) -> pd.DataFrame:
+    """The rows of metrics.csv for one group. Across folds, the headline is also given with all rows pooled."""
+    table = score_table(found, resampler, folds)
+    if folds == 1:
+        return table
+    pooled = score_table(found.pooled(), resampler, folds, partial(statistic_of, metrics=["auc"]))
+    pooled = pooled.assign(metric=pooled["metric"] + POOLED, fold_mean=np.nan, fold_sd=np.nan)
+    pooled.loc[pooled["value"].notna(), "note"] = "Ranks the scores of different models against each other"
+    return pd.concat([table, pooled], ignore_index=True)
 
 
 def _by_fold(found: Predictions, make: Callable[..., Statistic]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -89,3 +105,21 @@ def headline_text(table: pd.DataFrame) -> str:
     return f"{name} {row['value']:.3f} (95% CI {row['low']:.3f} to {row['high']:.3f}){folds}; {cohort}." + (
         f" {row['note']}." if row["note"] else ""
     )
+
+
+def calls_text(found: Predictions) -> str:
+    """Say how the calls fared, in one sentence."""
+    if isinstance(found, Survival):
+        return risk_groups_text(found)
+    assert isinstance(found, Classified)
+    is_right = found.called == found.label
+    if (positive := found.positive_index) is None:
+        return f"The call is right for {is_right.sum():,} of {len(found):,} samples."
+
+    def rate(rows: np.ndarray) -> str:
+        return (
+            f"{is_right[rows].mean():.3f} ({is_right[rows].sum():,} of {rows.sum():,})" if rows.any() else "undefined"
+        )
+
+    sensitivity, specificity = rate(found.label == positive), rate(found.label != positive)
+    return f"Calling {found.classes[positive]}: sensitivity {sensitivity}, specificity {specificity}."

@@ -1,29 +1,81 @@
-"""Follow-up, Kaplan-Meier curves of risk groups, and the log-rank test. Each patient counts once."""
+"""Follow-up, Kaplan-Meier curves of risk groups, their hazard ratio and the log-rank test. Each patient counts once."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
-from pulmo_ray.base.predictions import Survival
+from pulmo_ray.base.predictions import RISK_GROUPS, Survival
 from pulmo_ray.stats.resampling import Z
 
-RISK_GROUPS = ("low risk", "high risk")
+HAZARD_RATIO = ["hazard_ratio", "hazard_ratio_low", "hazard_ratio_high"]
+_NEWTON_STEPS = 50
 
 
 def risk_groups(found: Survival) -> pd.DataFrame:
-    """Folds' models have scales of their own, so a patient's mean risk is high if above the fold's median."""
+    """One row a patient, with `high` from the model's own calls.
+
+    Without calls, a patient's mean risk is high if it is above the median of their fold.
+    """
     rows = found.frame()
+    if found.call is not None:
+        rows["high"] = pd.Series(found.call).groupby(found.patient).transform("mean") > 0.5
     rows["risk"] = rows.groupby("patient_id")["risk"].transform("mean")
     rows = rows.sort_values(["time", "event"]).drop_duplicates("patient_id", keep="last")
+    if found.call is not None:
+        return rows
     risks = rows.groupby("fold")["risk"]
     # By mid-rank, so that a score of few values is divided too.
     return rows.assign(high=risks.rank() > (risks.transform("size") + 1) / 2)
 
 
+def hazard_ratio(patients: pd.DataFrame) -> tuple[float, float, float]:
+    """Cox's hazard ratio of high against low risk, with Efron's ties, and its 95% interval.
+
+    It is NaN unless each group has an event while the other is still followed.
+    """
+    times, moment = np.unique(patients["time"], return_inverse=True)
+    high, event = patients["high"].to_numpy(bool), patients["event"].to_numpy(bool)
+    leaving = np.array([np.bincount(moment[side], minlength=len(times)) for side in (~high, high)])
+    events = np.array([np.bincount(moment[side & event], minlength=len(times)) for side in (~high, high)])
+    at_risk, tied = leaving[:, ::-1].cumsum(axis=1)[:, ::-1], events.sum(axis=0)
+    if not (events * at_risk[::-1]).any(axis=1).all():
+        return np.nan, np.nan, np.nan
+    # One term for each event. Of the events that tie, a growing share has left the risk set.
+    at = np.repeat(np.arange(len(times)), tied)
+    gone = (np.arange(len(at)) - (tied.cumsum() - tied)[at]) / tied[at]
+    low_risk, high_risk = at_risk[:, at] - gone * events[:, at]
+    coefficient = 0.0
+    for _ in range(_NEWTON_STEPS):
+        share = high_risk * np.exp(coefficient) / (low_risk + high_risk * np.exp(coefficient))
+        information = (share * (1 - share)).sum()
+        coefficient += np.clip((events[1].sum() - share.sum()) / information, -1, 1)
+    value, low, upper = np.exp(coefficient + Z / np.sqrt(information) * np.array([0, -1, 1]))
+    return value, low, upper
+
+
+def hazard_ratio_text(value: float, low: float, high: float) -> str:
+    if np.isnan(value):
+        return "No hazard ratio: it needs events in both risk groups."
+    direction = "sooner" if value > 1 else "later, which is the wrong way round"
+    return (
+        f"Hazard ratio of high against low risk {value:.2f} (95% CI {low:.2f} to {high:.2f}): "
+        f"the high-risk group has its events {direction}."
+    )
+
+
+def risk_groups_text(found: Survival) -> str:
+    patients = risk_groups(found)
+    how = "are above the median risk" if found.call is None else "are called high risk"
+    return (
+        f"{patients['high'].sum():,} of {len(patients):,} patients {how}. {hazard_ratio_text(*hazard_ratio(patients))}"
+    )
+
+
 def _kaplan_meier(time: np.ndarray, event: np.ndarray) -> pd.DataFrame:
     """With Greenwood's interval on the log-log scale, which has none while the curve is at 0 or 1."""
+    from scipy import stats  # It takes a second to import.
+
     curve = stats.ecdf(stats.CensoredData.right_censored(time, event == 0)).sf
     at_risk = len(time) - np.searchsorted(np.sort(time), curve.quantiles)
     events = np.bincount(np.searchsorted(curve.quantiles, time), event).astype(int)
@@ -59,6 +111,7 @@ def follow_up(rows: pd.DataFrame) -> pd.DataFrame:
     groups = [rows[~rows["high"]], rows[rows["high"]]]
     for name, group in zip(["median_survival_low", "median_survival_high"], groups, strict=True):
         summary[name] = _median(group["time"], group["event"]) if len(group) else np.nan
+    summary |= dict(zip(HAZARD_RATIO, hazard_ratio(rows), strict=True))
     statistic = p = np.nan
     if all(map(len, groups)) and summary["events"]:
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -68,6 +121,8 @@ def follow_up(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _log_rank(*groups: pd.DataFrame) -> tuple[float, float]:
+    from scipy import stats
+
     samples = [stats.CensoredData.right_censored(g["time"].to_numpy(), g["event"].to_numpy() == 0) for g in groups]
     result = stats.logrank(*samples)
     return result.statistic, result.pvalue

@@ -74,7 +74,40 @@ def test_cross_validation_on_noise():
         )
         return table.loc[table["class"] == "overall", "p"].to_numpy() < 0.05
 
-    assert rate("Cross-validated", lambda rng, run: covers(cross_validated(rng, label, fold), 0.5, run)) >= 0.9
+    assert rate("Cross-validated", lambda rng, run: covers(cross_validated(rng, label, fold), 0.5, run)) >= 0.93
+    assert (rate("False rejections by bootstrap, permutation, DeLong", rejects) <= 0.07).all()
+
+
+@pytest.mark.parametrize("by_site", [False, True])
+def test_cross_validation_of_a_real_signal(by_site):
+    """Sites differ in prevalence and shift the features. The truth is the folds' models' AUC on new patients."""
+    direction = np.r_[np.full(4, 0.5), np.zeros(6)]
+
+    def cohort(rng):
+        site = np.arange(90) % 3
+        label = (rng.random(90) < np.array([0.3, 0.5, 0.7])[site]).astype(int)
+        fold = site if by_site else np.argsort(np.argsort(label + rng.random(90))) % 5
+        return label, site, fold
+
+    def fitted(rng, label, site, fold):
+        shifts = rng.normal(0, 0.7 if by_site else 0, (3, 10))
+        features, scores = rng.normal(size=(90, 10)) + np.outer(label, direction) + shifts[site], np.empty(90)
+        aucs, pairs = [], []
+        for test in (fold == k for k in np.unique(fold)):
+            sick, well = (features[~test & (label == kind)].mean(axis=0) for kind in (1, 0))
+            scores[test] = (features[test] - (sick + well) / 2) @ (sick - well)
+            aucs.append(norm.cdf(direction @ (sick - well) / np.linalg.norm(sick - well) / np.sqrt(2)))
+            pairs.append(label[test].sum() * (1 - label[test]).sum())
+        return classified(label, 1 / (1 + np.exp(-scores)), fold=fold), np.average(aucs, weights=pairs)
+
+    def rejects(rng, run):
+        patients = cohort(rng)
+        models = {name: fitted(rng, *patients)[0] for name in "ab"}
+        table = compare(models, ["auc"], Resampler(permutations=1000, seed=run))
+        return table.loc[table["class"] == "overall", "p"].to_numpy() < 0.05
+
+    name = "One site to a fold" if by_site else "Five folds"
+    assert rate(name, lambda rng, run: covers(*fitted(rng, *cohort(rng)), run)) >= 0.93
     assert (rate("False rejections by bootstrap, permutation, DeLong", rejects) <= 0.07).all()
 
 

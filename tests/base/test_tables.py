@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.patients import patient_ids
 from pulmo_ray.base.spelling import is_missing, one_spelling
-from pulmo_ray.base.tables import read_table, write_csv
+from pulmo_ray.base.tables import as_csv, read_table
 
 CLEAN = "slide_id,score\n007,0.5\na.b.1,1.25\n"
 
@@ -79,7 +79,7 @@ def test_ambiguous_or_broken_tables_name_the_cause(tmp_path, text, cause):
 @given(st.lists(st.text("=+-@'\",;a1 ", min_size=1).map(str.strip).filter(bool), min_size=1, max_size=5))
 def test_written_text_is_no_formula_and_reads_back(tmp_path_factory, names):
     path = tmp_path_factory.getbasetemp() / "written.csv"
-    write_csv(str(path), pd.DataFrame({"slide_id": names, "score": 1}))
+    path.write_bytes(as_csv(pd.DataFrame({"slide_id": names, "score": 1})))
     assert list(read_table(str(path), ["slide_id", "score"]).cells["slide_id"]) == names
     for cell in pd.read_csv(path, dtype=str)["slide_id"]:
         assert cell[0] not in "=+-@" or cell.lstrip("+-").isdigit()

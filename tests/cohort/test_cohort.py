@@ -32,7 +32,7 @@ def cohort(tmp_path):
             table = tmp_path / "labels.csv"
         task = {} if "time" in options else {"target": "label"}
         config = TrainConfig.parse({"store": "s", "out": "o", "labels": table, **task, **options})
-        return build_cohort(config, slides if isinstance(slides, dict) else {name: name for name in slides})
+        return build_cohort(config, slides if isinstance(slides, dict) else {name: [name] for name in slides})
 
     return build
 
@@ -46,7 +46,12 @@ def test_folds_keep_patients_whole_test_each_once_and_are_stratified(seed, patie
     rng = np.random.default_rng(seed)
     owner = np.repeat(np.arange(patients), rng.integers(1, 4, patients))
     samples = pd.DataFrame(
-        {"sample_id": np.arange(len(owner)), "patient_id": owner, "label": rng.integers(3, size=patients)[owner]}
+        {
+            "sample_id": np.arange(len(owner)),
+            "patient_id": owner,
+            "group": owner,
+            "label": rng.integers(3, size=patients)[owner],
+        }
     )
     rows = make_splits(samples, SplitOptions(folds=folds, seed=seed)).join(samples, on="sample")
     assert (rows.groupby(["fold", "patient_id"])["role"].nunique() == 1).all() and len(rows) == folds * len(samples)
@@ -140,7 +145,7 @@ def test_the_meaning_of_1_is_stated_or_named_but_never_guessed(cohort):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"slides": {name: name for name in LABELS["slide_id"]} | {"047": "000"}}, "under two patients"),
+        ({"slides": {name: [name] for name in LABELS["slide_id"]} | {"047": ["000"]}}, "under two patients"),
         ({"table": pd.concat([LABELS, LABELS[:1].assign(label="LUSC")])}, "Conflicting labels"),
         ({"table": LABELS.assign(label=["rare"] * 2 + list(LABELS["label"][2:]))}, r"rare \(1 in all\)"),
         ({"table": LABELS.drop(columns="patient_id")}, "--patient-col"),

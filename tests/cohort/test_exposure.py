@@ -12,6 +12,7 @@ from pulmo_ray.config.options import IdOptions
     [
         ({"s1_0_0": "x"}, True),
         ({"P1-other": "x"}, True),
+        ({"p-001_other": "x"}, True),
         ({"renamed": "one"}, True),
         ({"s2": "x"}, True),
         ({"s10": "x", "P11-a": "y"}, False),
@@ -24,7 +25,7 @@ def test_whom_an_encoder_has_seen(tmp_path, seen, is_exposed):
         pd.DataFrame({"patient_id": ["P1"], "slides": [("s1",)]}),
         CohortOptions(labels=labels, transductive=True),
     )
-    assert is_transductive(tested, options, {"s1": "one"}, seen_of(seen.items()), "it") == is_exposed
+    assert is_transductive(tested, options, {"s1": ["one"]}, seen_of(seen.items()), "it") == is_exposed
 
 
 def test_an_exclusion_that_misses_says_so(tmp_path):
@@ -32,8 +33,7 @@ def test_an_exclusion_that_misses_says_so(tmp_path):
         (tmp_path / "table.csv").write_text(text)
         return excluded(IdOptions(**options), str(tmp_path / "table.csv"), list(map(str, links)), ["007", "008", "120"])
 
-    with pytest.raises(InputError, match="7 differ from slides' ids only in leading zeros"):
-        exclude("slide_id\n7\n120")
+    assert exclude("slide_id\n7\n120")[0] == {"007", "120"}
     with pytest.raises(InputError, match="Did you mean 'person'"):
         exclude("slide_id,person\n120,a", patient_col="persn")
     assert "1 of its entries have no slide here: 999." in exclude("patient_id\n120\n999")[1]

@@ -98,7 +98,7 @@ def test_pulmofoundation_merges_every_lora_tensor_or_refuses(tmp_path):
             prefix = f"backbone.base_model.model.{name}"
             teacher |= {f"{prefix}.lora_A.default.weight": down, f"{prefix}.lora_B.default.weight": up}
             teacher[f"{prefix}.base_layer.weight"] = layer.weight
-    encoder = Encoder(spec, (tmp_path / "base.safetensors", tmp_path / "lora.pth"), "")
+    encoder = Encoder(spec, (tmp_path / "base.safetensors", tmp_path / "lora.pth"), "", lora_alphas=(16,))
     torch.save({"teacher": teacher, "epoch": 2}, encoder.files[1])
     tiles = torch.from_numpy(TILES)
     torch.testing.assert_close(load_network(encoder)(tiles), Network(spec, adapted)(tiles), atol=1e-4, rtol=0)

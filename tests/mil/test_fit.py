@@ -4,11 +4,11 @@ import sys
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save
 from sklearn.metrics import roc_auc_score
 
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.records import Bag
-from pulmo_ray.base.states import pack_state
 from pulmo_ray.config.train import FitOptions
 from pulmo_ray.mil import fit as fitting
 from pulmo_ray.mil.card import Architecture
@@ -70,8 +70,8 @@ def test_a_fit_resumed_from_any_epoch_ends_the_same(monkeypatch):
     whole, saved = make("hila", **options), []
     history = whole.run(save=lambda progress: saved.append(progress.to_bytes("key")))
     assert [epoch.stage for epoch in history] == [0, 0, 1, 1] and len(saved) == 4
-    with pytest.raises(InputError, match="a has format 2"):
-        Progress.from_bytes(pack_state({}, 2), "key", "a")
+    with pytest.raises(InputError, match="a has format 99"):
+        Progress.from_bytes(save({"facts": torch.tensor(list(b'{"format": 99}'), dtype=torch.uint8)}), "key", "a")
     assert Progress.from_bytes(saved[0], "other", "a") is None is Progress.from_bytes(saved[0][:-9], "key", "a")
     for data in saved:
         resumed = make("hila", **options)

@@ -52,11 +52,14 @@ def test_confounding_is_found_where_it_is_and_not_among_many_small_sites():
     assert association(label, pd.Series(rng.integers(50, size=120)))[1] > 0.01
 
 
-def test_an_edited_mask_is_never_overwritten(pulmo, cluster, tmp_path):
+def test_an_edited_mask_is_used_and_never_overwritten(pulmo, cluster, tmp_path):
     arguments = "check", make_slide(tmp_path / "a.svs"), "--out", tmp_path / "out"
     pulmo(*arguments)
     pulmo(*arguments)
     mask = Image.open(path := tmp_path / "out/masks/a.png")
-    mask.putpixel((0, 0), 255)
+    mask.paste(0, (0, 0, mask.width // 2, mask.height))
     mask.save(path)
-    assert "were edited" in pulmo(*arguments, status=2).err and Image.open(path).getpixel((0, 0)) == 255
+    edited, tiles = path.read_bytes(), read_csv(tmp_path / "out/slides.csv")["tiles"].item()
+    for flags in ([], ["--masks", path.parent]):
+        assert "Used the edited masks of a" in pulmo(*arguments, *flags).out and path.read_bytes() == edited
+        assert read_csv(tmp_path / "out/slides.csv")["tiles"].item() == tiles // 2

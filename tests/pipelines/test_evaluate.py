@@ -5,11 +5,11 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import roc_auc_score, roc_curve
+from sklearn.metrics import roc_curve
 
 from pulmo_ray.base.names import short_names
 from pulmo_ray.pipelines.runtime import tasks
-from tests.support import random_classified, read_csv, survival
+from tests.support import auc_within_folds, random_classified, read_csv, survival
 
 FRAME = random_classified(
     np.random.default_rng(0), 120, 2, patient=np.arange(120) // 2, fold=np.arange(120) // 2 % 3
@@ -99,9 +99,7 @@ def test_subgroups_join_by_slide_or_by_patient(evaluate, tmp_path):
     ):
         labels[::-1].to_csv(tmp_path / "labels.csv", index=False)
         metrics = evaluate(FRAME, "--labels", tmp_path / "labels.csv", "--by", "site")
-        assert metrics.at[("north", "auc", "b"), "value"] == pytest.approx(
-            roc_auc_score(north["label"] == "b", north["prob_b"])
-        )
+        assert metrics.at[("north", "auc", "b"), "value"] == pytest.approx(auc_within_folds(north, "b"))
     errors = read_csv(tmp_path / "errors.csv").set_index(["group", "class"])
     assert errors.at[("north", "b"), "false_positives"] == ((north["label"] == "a") & (north["prob_b"] > 0.5)).sum()
 
@@ -151,7 +149,7 @@ def test_compare_pairs_rows_by_id_and_refuses_other_sets(pulmo, tmp_path):
 
     compare(other.iloc[::-1, ::-1])
     row = read_csv(tmp_path / "comparisons.csv").query("`class` == 'b' and test == 'bootstrap'").iloc[0]
-    expected = np.subtract(*(roc_auc_score(t["label"] == "b", t["prob_b"]) for t in (FRAME, other)))
+    expected = np.subtract(*(auc_within_folds(t, "b") for t in (FRAME, other)))
     assert (row["a"], row["b"], row["difference"]) == ("a", "b", pytest.approx(expected))
     assert "different samples" in compare(other[1:], status=2)
     assert "differ in the label" in compare(other.assign(label=np.roll(other["label"], 1)), status=2)

@@ -94,8 +94,8 @@ def test_nothing_paid_for_is_mixed_or_overwritten(pulmo, tmp_path):
         h5(tmp_path / folder / f"features_uni/{name}.h5", attributes, features=features, coords=CORNERS)
     original = (tmp_path / "a/features_uni/1.h5").read_bytes()
     bring("a")
-    assert "tile_um is 512.0" in bring("b", status=2) and "collides" in bring("c", status=2)
-    assert "another tool's file" in pulmo("export", tmp_path / "store", "--out", tmp_path / "a", status=1).err
+    assert "not 512.0" in bring("b", status=2) and "collides" in bring("c", status=2)
+    assert "did not write" in pulmo("export", tmp_path / "store", "--out", tmp_path / "a", status=2).err
     assert (tmp_path / "a/features_uni/1.h5").read_bytes() == original
     for _ in range(2):
         pulmo("export", tmp_path / "store", "--out", tmp_path / "back")

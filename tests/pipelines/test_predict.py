@@ -19,7 +19,6 @@ from pulmo_ray.base.records import Recipe
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.features.shard import Shard, write_shard
 from pulmo_ray.features.store import Store
-from pulmo_ray.mil.calls import call_table
 from pulmo_ray.mil.card import Architecture, read_folder, write_folder
 from pulmo_ray.mil.model import Model
 from pulmo_ray.pipelines.predict.answers import Answers
@@ -55,18 +54,19 @@ def test_a_folds_model_on_raw_slides_gives_its_out_of_fold_predictions(predict, 
     predict(cohort / "slides", "--fold", 1, "--labels", run / "labels.csv", "--where", where, out=bucket)
     (tmp_path / "p.csv").write_bytes(storage.read(f"{bucket}/predictions.csv"))
     found = read_csv(tmp_path / "p.csv")
-    pd.testing.assert_frame_equal(found.drop(columns=["call", "triage"]), expected.drop(columns="fold"), atol=1e-3)
+    pd.testing.assert_frame_equal(found.drop(columns="triage"), expected.drop(columns="fold"), atol=1e-3)
     assert "4 samples of 4 patients" in pulmo("evaluate", tmp_path / "p.csv", "--out", tmp_path / "scores").out
     assert len(storage.list_files(f"{bucket}/heatmaps")) == 16
 
 
 def test_whom_the_model_has_seen_is_refused(predict, run, cohort, tmp_path):
-    assert "by their ids in the cohort" in predict(cohort / "slides", "--labels", run / "labels.csv", status=2).err
+    assert "by their ids" in predict(cohort / "slides", "--labels", run / "labels.csv", status=2).err
     assert "by their content" in predict(run / "store", "--labels", cohort / "labels.csv", status=2).err
     generate_cohort(str(other := tmp_path / "b"), 2, 4, seed=5)
     (other / "labels.csv").write_text("slide_id,patient_id,pattern\nG000-1,P0,SOLID\nG001-1,P1,solid\n")
     flags = other / "slides", "--labels", other / "labels.csv"
-    assert "2 patient ids are also those of training patients" in predict(*flags).out
+    assert "2 patients, by their ids" in predict(*flags, status=2).err
+    predict(*flags, "--cohort", "hospital_b")
     assert list(read_csv(tmp_path / "out/predictions.csv")["label"]) == ["solid", "solid"]
     assert "by their ids" in predict(*flags, "--cohort", "development", status=2).err
     (other / "labels.csv").write_text("slide_id,patient_id,pattern\nG000-1,X,papillary\n")
@@ -178,7 +178,7 @@ def test_other_recipes_are_refused(predict, run, cohort, tmp_path):
     assert "--assume-recipe" in predict(imported, status=2).err
     assert "G000-1 is" in predict(imported, "--assume-recipe").out
     assert "folds 0 to 1" in predict(slide, "--fold", 2, status=2).err
-    assert "holds a run" in predict(slide, out=run / "run", status=2).err
+    assert "already has" in predict(slide, out=run / "run", status=2).err
 
 
 def test_a_model_of_imported_features_needs_its_recipe_assumed(predict, run, cohort, tiny, tmp_path):
@@ -242,22 +242,6 @@ def test_a_warm_pool_outlives_a_killed_worker(cluster, tmp_path, victim):
         lambda: read, Layout("cpu", 1, 1, 0.5, 0, 1, 0.5), lambda: lambda value: dying("actor", value)
     ) as pool:
         assert set(pool.stream(lambda: [9])) == set(range(9)) and (tmp_path / "killed").exists()
-
-
-def test_calls_follow_the_cards_thresholds(run):
-    card = read_folder(str(run / "run/model"))[0]
-    assert card.ppv == 0.9 and card.triage == {}, "four validation rows cannot show such a PPV"
-    two = card.model_copy(update={"thresholds": {"solid": 0.3, "glandular": 0.7}, "triage": {"solid": 0.9}})
-    table = call_table(two, np.array([[0.8, 0.2], [0.7, 0.3], [0.05, 0.95]]))
-    assert list(table["call"]) == ["glandular", "solid", "solid"] and list(table["triage"]) == [
-        "review",
-        "review",
-        "solid",
-    ]
-    three = card.model_copy(update={"classes": tuple("abc"), "thresholds": {"a": 0.6, "b": 0.35, "c": 0.2}})
-    assert list(call_table(three, np.array([[0.5, 0.2, 0.3], [0.55, 0.3, 0.15], [0.1, 0.6, 0.3]]))["call"]) == list(
-        "cab"
-    )
 
 
 def test_a_released_head_converts_and_gives_its_own_outputs(run, pulmo, tmp_path):

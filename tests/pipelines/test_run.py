@@ -114,7 +114,7 @@ def test_every_study_in_jobs_is_valid_and_the_demos_is_its_own(tmp_path):
 
 def toy(name, root, cohort, columns, **changes):
     """A paper's study, with generated slides in place of its cohorts."""
-    generate_cohort(str(root / "b"), 6, 4, seed=1)
+    generate_cohort(str(root / "b"), 6, 4, seed=1, prefix="H")
     study = yaml.safe_load((JOBS / name).read_text())
     for (key, entry), folder in zip(study["cohorts"].items(), (cohort, root / "b"), strict=True):
         labels = read_csv(folder / "labels.csv")

@@ -12,9 +12,10 @@ from sklearn.metrics import roc_auc_score
 import pulmo_ray
 from pulmo_ray.base import storage
 from pulmo_ray.base.records import Bag
+from pulmo_ray.cohort.overlap import hash_patient
 from pulmo_ray.features.bags import Bags
 from pulmo_ray.mil.aggregators.chief import Chief
-from pulmo_ray.mil.card import hash_patient, read_folder
+from pulmo_ray.mil.card import read_folder
 from pulmo_ray.mil.model import load_model
 from pulmo_ray.pipelines.train import folds, plan
 from tests.support import read_csv, shards_of, toy_cohort, write_store
@@ -32,18 +33,29 @@ def run(cluster, tmp_path_factory):
 def train(pulmo, run, tmp_path):
     def call(*flags, labels=run / "labels.csv", store=run / "store", out=tmp_path / "out", status=0):
         task = [] if "--time" in flags else ["--target", "label"]
-        return pulmo("train", store, "--labels", labels, *task, "--epochs", 4, "--out", out, *flags, status=status)
+        task += [] if "--epochs" in flags else ["--epochs", 4]
+        return pulmo("train", store, "--labels", labels, *task, "--out", out, *flags, status=status)
 
     return call
 
 
 def test_predictions_are_out_of_fold_and_the_model_reproduces_them(run):
     predictions, splits = read_csv(run / "out/predictions.csv"), read_csv(run / "out/splits.csv")
-    assert list(predictions) == ["sample_id", "patient_id", "fold", "label", "prob_benign", "prob_tumour"]
+    assert list(predictions) == [
+        "sample_id",
+        "patient_id",
+        "fold",
+        "label",
+        "prob_benign",
+        "prob_tumour",
+        "call",
+        "positive",
+        "threshold",
+    ]
     assert len(predictions) == 60 == len(predictions.merge(splits[splits["role"] == "test"]))
     auc = roc_auc_score(predictions["label"] == "tumour", predictions["prob_tumour"])
     assert (
-        read_csv(run / "out/metrics.csv").query("metric == 'auc'")["value"].iloc[-1] == pytest.approx(auc)
+        read_csv(run / "out/metrics.csv").query("metric == 'auc_pooled'")["value"].iloc[-1] == pytest.approx(auc)
         and auc > 0.95
     )
 
@@ -89,7 +101,7 @@ def test_survival_joins_a_patients_slides(train, tmp_path):
     assert "C-index" in train("--time", "months", "--folds", 3, "--epochs", 15, store=store, labels=labels).out
     predictions = read_csv(tmp_path / "out/predictions.csv")
     assert list(predictions["sample_id"]) == list(predictions["patient_id"]) and len(predictions) == 90
-    assert read_csv(tmp_path / "out/metrics.csv")["value"].item() > 0.65, "the groups alone give about 0.75"
+    assert read_csv(tmp_path / "out/metrics.csv")["value"][0] > 0.65, "the groups alone give about 0.75"
 
 
 @pytest.mark.accept
@@ -144,6 +156,6 @@ def test_a_damaged_or_newer_model_is_refused(run, tmp_path):
     (tmp_path / "fold_1.safetensors").write_bytes((tmp_path / "fold_0.safetensors").read_bytes())
     with pytest.raises(pulmo_ray.InputError, match=r"fold_1\.safetensors is damaged"):
         read_folder(str(tmp_path))
-    (tmp_path / "model.json").write_text(json.dumps({"format": 2}))
+    (tmp_path / "model.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(pulmo_ray.InputError, match="Upgrade"):
         read_folder(str(tmp_path))

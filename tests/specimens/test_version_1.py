@@ -8,9 +8,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from safetensors.torch import load
 
 import pulmo_ray
-from tests.support import read_csv, shards_of
+from pulmo_ray.encoders.network import load_network
+from pulmo_ray.encoders.resolve import resolve_encoders
+from tests.support import files_in, read_csv, shards_of
 
 TASK = {"labels": "labels.csv", "where": "batch=old", "folds": 3, "epochs": 8, "precision": "fp32"}
 TASK |= {"aggregator": "mean", "learning_rate": 0.02}
@@ -41,9 +45,68 @@ def test_a_model_keeps_its_probabilities_and_calls(cluster, version_1, name):
     pd.testing.assert_frame_equal(read_csv("again/predictions.csv")[list(expected)], expected, atol=1e-6)
 
 
-def test_a_survival_model_keeps_its_risks(cluster, version_1):
+def test_a_survival_model_keeps_its_risks_and_gets_calls_by_training_again(cluster, version_1):
     outcome = pulmo_ray.predict("imported", model="survival", out="again", **NEW)
     np.testing.assert_allclose(outcome.table["risk"], read_csv("survival-predicted/predictions.csv")["risk"], atol=1e-6)
+    assert read_csv("again/predictions.csv")["call"].isna().all() and "its calls are empty" in outcome.summary
+    fits = written_at("survival/progress/*")
+    pulmo_ray.train("imported", time="months", event="died", out="survival", **TASK)
+    calls = pulmo_ray.predict("imported", model="survival", out="again", **NEW).table["call"]
+    assert written_at("survival/progress/*") == fits and 4 <= (calls == "high risk").sum() <= 8
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"classes": ["WT", "mut"]}, "not in the order"),
+        ({"thresholds": {"mut": float("nan")}}, "finite number"),
+        ({"thresholds": {"mut": 7}}, "between 0 and 1"),
+        ({"settings": {"depth": 3}}, "damaged"),
+        ({"recipe": {"encoder": "../../up"}}, "cannot name a folder"),
+    ],
+)
+def test_a_damaged_model_is_noticed_without_a_checksum(version_1, change, cause):
+    card = Path("binary/model/model.json")
+    card.write_text(json.dumps(json.loads(card.read_text()) | change))
+    with pytest.raises(pulmo_ray.InputError, match=cause):
+        pulmo_ray.predict("imported", model="binary", out="again")
+
+
+def test_a_damaged_fit_is_noticed_without_a_checksum(cluster, version_1):
+    fit, model = Path("binary/progress/fold_1.safetensors"), files_in("binary/model")
+    data = fit.read_bytes()
+    weights = load(data)["model/gain"].numpy().tobytes()
+    fit.write_bytes(data.replace(weights, bytes(len(weights))))
+    pulmo_ray.train("imported", target="gene", positive="mut", out="binary", **TASK)
+    torch.testing.assert_close(*(load(files["fold_1.safetensors"]) for files in (model, files_in("binary/model"))))
+
+
+def test_a_model_knows_its_patients_in_another_spelling(version_1):
+    Path("respelt.csv").write_text("slide_id,patient_id,gene\nS050,p-7,mut\nS051,P051,WT\n")
+    with pytest.raises(pulmo_ray.InputError, match="1 patient, by their ids: p-7"):
+        pulmo_ray.predict("imported", model="binary", labels="respelt.csv", out="again")
+
+
+def test_a_name_in_the_answers_cannot_leave_the_folder(cluster, version_1):
+    answers = json.loads((path := Path("binary-predicted/answers.json")).read_text())
+    answers["found"][""]["S048"]["pictures"] = ["../reads.csv", "../attention-predicted/heatmaps/H000-1.png"]
+    path.write_text(json.dumps(answers))
+    pulmo_ray.predict("imported", model="grades", out="binary-predicted", **NEW)
+    assert Path("reads.csv").exists() and Path("attention-predicted/heatmaps/H000-1.png").exists()
+
+
+@pytest.mark.parametrize("out", ["binary", "sweep", "study", "comparison", "binary-predicted", "analysis"])
+def test_another_command_leaves_a_folder_alone(version_1, out):
+    before = files_in(out)
+    with pytest.raises(pulmo_ray.InputError, match="did not write"):
+        pulmo_ray.evaluate("grades/predictions.csv", out=out)
+    assert files_in(out) == before
+
+
+def test_a_run_is_not_replaced_by_another_task(version_1):
+    for out, cause in [("binary", "holds a model of gene"), ("sweep", "did not write")]:
+        with pytest.raises(pulmo_ray.InputError, match=cause):
+            pulmo_ray.train("imported", target="grade", out=out, **TASK)
 
 
 def test_a_run_keeps_its_finished_folds(version_1):
@@ -139,3 +202,17 @@ def test_the_other_commands_know_their_folders(version_1):
     pulmo_ray.evaluate("survival/predictions.csv", resamples=100, out="evaluation")
     assert {path.stem for path in Path("evaluation").glob("*.csv")} == {"metrics", "survival", "kaplan_meier"}
     assert [path.name for path in Path("evaluation/figures").iterdir()] == ["kaplan_meier.svg"]
+
+
+def test_an_adapter_is_scaled_by_its_own_alpha(adapter):
+    def load():
+        [encoder] = resolve_encoders(["adapter"])
+        return encoder.digest, load_network(encoder).backbone.blocks[0].attn.qkv.weight
+
+    base = load_network(resolve_encoders(["tiny"])[0]).backbone.blocks[0].attn.qkv.weight
+    digest, weight = load()
+    config = json.loads((path := Path("adapter/adapter_config.json")).read_text())
+    path.write_text(json.dumps(config | {"lora_alpha": 1600}))
+    other_digest, scaled = load()
+    assert other_digest != digest and (weight != base).any()
+    torch.testing.assert_close(scaled - base, 100 * (weight - base), atol=1e-6, rtol=1e-2)

@@ -1,16 +1,15 @@
 """The stages of a check, in order."""
 
 from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator
 from functools import partial
 
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.errors import InputError, many, some
+from pulmo_ray.base.errors import many, some
+from pulmo_ray.base.manifest import Output, output_folder
 from pulmo_ray.base.outcome import Outcome, none_usable, summary
-from pulmo_ray.base.tables import write_csv
 from pulmo_ray.cohort.findings import INKED, LabelCheck
 from pulmo_ray.config.slides import CheckConfig
 from pulmo_ray.pipelines.check.workers import Look, look_at
@@ -21,9 +20,9 @@ from pulmo_ray.pipelines.runtime.progress import progress_bar
 from pulmo_ray.pipelines.runtime.resources import readers_alone
 from pulmo_ray.pipelines.runtime.session import ray_session
 from pulmo_ray.pipelines.runtime.stream import stream
-from pulmo_ray.report.page import Picture, Section, write_page
-from pulmo_ray.slides.preview import is_as_written
-from pulmo_ray.slides.sources import Source, collisions, describe_collision, find_slides
+from pulmo_ray.report.page import Picture, Section, page_files, write_page
+from pulmo_ray.slides.preview import edited_masks
+from pulmo_ray.slides.sources import Source, collisions, describe_collision, find_slides, with_masks
 
 _COLUMNS = [
     *("slide_id", "status", "reader", "scanner", "width", "height", "mpp", "mpp_source", "tissue", "tissue_mm2"),
@@ -33,20 +32,51 @@ _SHEET_SLIDES, _PRINTED_FINDINGS = 3000, 12
 
 
 def run(config: CheckConfig) -> Outcome:
-    sources, notes = find_slides(config)
+    takes_own_masks = names_own_masks(config.masks, config.out)
+    sources, notes = find_slides(config.model_copy(update={"masks": None}) if takes_own_masks else config)
+    return check(config, sources, notes)
+
+
+def names_own_masks(masks: str | None, out: str) -> bool:
+    """Whether --masks is the folder that the check in `out` writes. Its edited masks are used anyway."""
+    return masks is not None and storage.identity(masks) == storage.identity(storage.join(out, "masks"))
+
+
+def check(config: CheckConfig, sources: list[Source], notes: list[str]) -> Outcome:
     labels = LabelCheck(config.labels, config, [source.slide_id for source in sources]) if config.labels else None
-    if config.masks == storage.join(config.out, "masks"):
-        raise InputError(f"--masks {config.masks} would be overwritten. Use another --out.")
-    storage.require_writable(config.out)
-    _require_unedited_masks(config.out)
+    with output_folder(config.out, "check", ["slides.csv", "findings.csv", *page_files()]) as output:
+        edited = {}
+        if output.has_earlier_run or names_own_masks(config.masks, config.out):
+            edited = edited_masks(output.path("masks"))
+        output.disown(f"masks/{name}.png" for name in edited)
+        names = _picture_names(with_masks(sources, edited))
+        output.reserve(f"masks/{name}.png" for name in names.values() if name not in edited)
+        output.reserve(f"previews/{name}.jpg" for name in names.values())
+        if used := sorted(edited.keys() & set(names.values())):
+            notes = [*notes, f"Used the edited masks of {some(used)}, and left them as they are."]
+        outcome = _check(config, names, edited.keys(), labels, notes, output)
+    if not outcome.table["tissue"].notna().any():
+        raise none_usable(outcome.failures, output.path("slides.csv"))
+    return outcome
+
+
+def _check(
+    config: CheckConfig,
+    names: dict[Source, str],
+    edited: Collection[str],
+    labels: LabelCheck | None,
+    notes: list[str],
+    output: Output,
+) -> Outcome:
     rows = []
     sheet: list[Picture] = []
-    for name, look in _looks(sources, config):
+    for name, look in _looks(names, config):
         source, row = look.source, look.row
         rows.append({"slide_id": source.slide_id, "path": source.url} | row)
-        for kind, file in [("mask", f"masks/{name}.png"), ("preview", f"previews/{name}.jpg")]:
-            if kind in look.pictures:
-                storage.write(storage.join(config.out, file), look.pictures[kind])
+        if "mask" in look.pictures and name not in edited:
+            output.write(f"masks/{name}.png", look.pictures["mask"])
+        if "preview" in look.pictures:
+            output.write(f"previews/{name}.jpg", look.pictures["preview"])
         if "thumbnail" in look.pictures and len(sheet) < _SHEET_SLIDES:
             ink = f", ink {row['ink']:.0%}" if row["ink"] else ""
             amount = f"{row['tiles']:,} tiles, {row['tissue_mm2']:.1f} mm²{ink}"
@@ -54,11 +84,15 @@ def run(config: CheckConfig) -> Outcome:
             sheet.append(Picture(name, caption, look.pictures["thumbnail"], "jpeg"))
     table = pd.DataFrame(rows, columns=_COLUMNS).sort_values(["slide_id", "path"], ignore_index=True)
     table = table.astype(dict.fromkeys(["width", "height", "tile_px"], "Int64") | {"ink": float})
-    found = [*_findings(table, sources), *(labels.findings(table) if labels else ()), *(("files", n) for n in notes)]
+    found = [
+        *_findings(table, list(names)),
+        *(labels.findings(table) if labels else ()),
+        *(("files", n) for n in notes),
+    ]
     findings = pd.DataFrame(found, columns=["kind", "finding"])
 
-    write_csv(listing := storage.join(config.out, "slides.csv"), table)
-    write_csv(storage.join(config.out, "findings.csv"), findings)
+    listing = output.write_csv("slides.csv", table)
+    output.write_csv("findings.csv", findings)
     states = ", ".join(f"{count:,} {status}" for status, count in table["status"].value_counts().items())
     lead = f"{many(len(table), 'slide')}: {states}; {table['tiles'].sum():,} tiles."
     legend = "Green outlines tissue, and yellow marks ink. previews/ has every slide, larger."
@@ -67,32 +101,28 @@ def run(config: CheckConfig) -> Outcome:
         Section("Contact sheet", legend, pictures=sorted(sheet, key=lambda picture: picture.name)),
         Section("Slides", table=table.drop(columns=["reason", "path", "fingerprint"])),
     ]
-    page = write_page(config.out, "Slide check", [lead], [], sections)
+    page = write_page(output, "Slide check", [lead], [], sections)
     failures = [text for kind, text in found if kind in ("failed", "collision")]
-    if not len(sheet):
-        raise none_usable(failures, listing)
     remarks = [text for kind, text in found if kind not in ("failed", "collision")]
     more = [f"and {len(remarks) - _PRINTED_FINDINGS} more findings"] * (len(remarks) > _PRINTED_FINDINGS)
     lines = [lead, *remarks[:_PRINTED_FINDINGS], *more]
     return Outcome(summary(lines, slides=listing, report=page), table, failures)
 
 
-def _require_unedited_masks(out: str) -> None:
-    with ThreadPoolExecutor(16) as pool:
-        urls = [file.url for file in storage.list_files(storage.join(out, "masks")) if file.url.endswith(".png")]
-        edited = [url for url, ours in zip(urls, pool.map(is_as_written, urls), strict=True) if not ours]
-    if edited:
-        raise InputError(f"These masks were edited, and would be overwritten: {some(edited, 3)}. Use another --out.")
-
-
-def _looks(sources: list[Source], config: CheckConfig) -> Iterator[tuple[str, Look]]:
-    """Each slide's look, with the name for its pictures: its id, numbered where ids collide."""
-    left: dict[Source, str] = {}
+def _picture_names(sources: list[Source]) -> dict[Source, str]:
+    """Name each slide's pictures by its id, numbered where ids collide."""
+    names: dict[Source, str] = {}
     seen = Counter[str]()
     for source in sources:
         seen[source.slide_id.casefold()] += 1
         count = seen[source.slide_id.casefold()]
-        left.setdefault(source, source.slide_id + f" ({count})" * (count > 1))
+        names.setdefault(source, source.slide_id if count == 1 else f"{source.slide_id} ({count})")
+    return names
+
+
+def _looks(names: dict[Source, str], config: CheckConfig) -> Iterator[tuple[str, Look]]:
+    """Each slide's look, with the name for its pictures."""
+    sources, left = list(names), dict(names)
     remote = any(storage.is_remote(source.url) for source in sources)
     with ray_session(config.address), progress_bar("check", "slides", len(left)) as bar:
         find_workers("cpu")

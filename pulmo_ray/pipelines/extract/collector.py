@@ -62,11 +62,13 @@ class Collector:
         self.seconds[message.slide_id].update(message.seconds)
         for name, verdict in message.verdicts.items():
             if (message.slide_id, name) in self._open:
-                self._end((message.slide_id, name), verdict)
+                self._end((message.slide_id, name), verdict, message.fingerprint)
         for name, piece in message.pieces.items():
             if (key := (message.slide_id, name)) not in self._open:
                 continue
             if key not in self._assemblies:
+                attempt = attempt_of(self._jobs[message.slide_id].source)
+                self._ledgers[name].refuse_namesake(message.slide_id, attempt, message.fingerprint)
                 self._assemblies[key] = Assembly(piece.info)
                 self._count(message.slide_id, piece.info.tiles)
             self.encoded += len(piece.rows)
@@ -100,12 +102,14 @@ class Collector:
         attempt = attempt_of(self._jobs[key[0]].source)
         self._writes.append(self._writers.submit(self._ledgers[key[1]].publish, shard, attempt))
 
-    def _end(self, key: tuple[str, str], verdict: Entry) -> None:
+    def _end(self, key: tuple[str, str], verdict: Entry, fingerprint: str | None = None) -> None:
         self._close(key)
         source = self._jobs[key[0]].source
         if self._assemblies.pop(key, None) is None:
             self._unseen_bytes -= source.size
-        self._ledgers[key[1]].note(source.slide_id, verdict.model_copy(update={"attempt": attempt_of(source)}))
+        self._ledgers[key[1]].note(
+            source.slide_id, verdict.model_copy(update={"attempt": attempt_of(source)}), fingerprint
+        )
 
     def _wait_for_writes(self, leave: int) -> None:
         while self._writes and (len(self._writes) > leave or self._writes[0].done()):

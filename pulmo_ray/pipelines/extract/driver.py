@@ -7,20 +7,26 @@ from pulmo_ray.base.errors import many
 from pulmo_ray.base.outcome import Outcome, failures_of, none_usable, summary
 from pulmo_ray.config.slides import ExtractConfig
 from pulmo_ray.encoders.resolve import resolve_encoders
-from pulmo_ray.features.slide_table import slide_table, tally
+from pulmo_ray.features.slide_table import open_for_writing, slide_table, tally
 from pulmo_ray.features.store import Store
 from pulmo_ray.pipelines.extract.extraction import Extraction, recipe_of
-from pulmo_ray.slides.sources import find_slides, require_distinct
+from pulmo_ray.slides.sources import Source, find_slides, require_distinct
 
 
 def run(config: ExtractConfig) -> Outcome:
+    return extract(config, *find_slides(config))
+
+
+def extract(config: ExtractConfig, sources: list[Source], notes: list[str]) -> Outcome:
     started = time.perf_counter()
-    sources, notes = find_slides(config)
     require_distinct(sources, config.slides)
     store, extraction = Store(config.out), Extraction(config)
-    for encoder in resolve_encoders(config.encoder, config.weights):
-        extraction.add(encoder.spec.name, encoder, recipe_of(encoder, config), store)
-    encoded, ledgers = extraction.run(sources), extraction.ledgers
+    encoders = resolve_encoders(config.encoder, config.weights)
+    recipes = [recipe_of(encoder, config) for encoder in encoders]
+    with open_for_writing(store, "extract", recipes, (source.slide_id for source in sources)):
+        for encoder, recipe in zip(encoders, recipes, strict=True):
+            extraction.add(encoder.spec.name, encoder, recipe, store)
+        encoded, ledgers = extraction.run(sources), extraction.ledgers
 
     table = slide_table((s.slide_id, name, ledgers[name].entries[s.slide_id]) for s in sources for name in ledgers)
     failures, listing = failures_of(table), storage.join(store.url, "slides.csv")

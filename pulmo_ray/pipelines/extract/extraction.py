@@ -11,7 +11,7 @@ from pulmo_ray.base.records import Recipe
 from pulmo_ray.config.slides import EncodeOptions
 from pulmo_ray.encoders.resolve import Encoder
 from pulmo_ray.features.ledger import Ledger
-from pulmo_ray.features.provenance import write_provenance
+from pulmo_ray.features.provenance import Provenance, write_provenance
 from pulmo_ray.features.slide_table import save_all
 from pulmo_ray.features.store import Store
 from pulmo_ray.pipelines.extract.collector import Collector
@@ -61,7 +61,7 @@ class Extraction:
     def add(self, name: str, encoder: Encoder, recipe: Recipe, store: Store) -> None:
         self.encoders[name], self.ledgers[name] = encoder, Ledger(store, recipe)
         if encoder.folder:
-            write_provenance(store, recipe, encoder.folder, encoder.seen)
+            write_provenance(store, recipe, Provenance(encoder.folder, encoder.seen, encoder.spec.pretrained_on))
 
     def run(self, sources: list[Source]) -> int:
         """Extract what the stores lack, and return the number of tiles encoded."""

@@ -36,6 +36,7 @@ class Message:
     tiles: dict[str, np.ndarray] = field(default_factory=dict)
     encoded: dict[str, tuple[np.ndarray, str]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
+    fingerprint: str | None = None
 
 
 def read_job(
@@ -55,7 +56,8 @@ def read_job(
             reader = slide.slide.reader
             mpp = slide.scale[0]
             for message in _read_slide(slide, job, wanted, batch, exact):
-                yield replace(message, seconds={"read" if message.tiles else "tissue": time.perf_counter() - started})
+                seconds = {"read" if message.tiles else "tissue": time.perf_counter() - started}
+                yield replace(message, seconds=seconds, fingerprint=slide.fingerprint)
                 started = time.perf_counter()
     except SlideError as error:
         verdict = Entry(status="failed", reason=str(error), reader=reader, mpp=mpp)

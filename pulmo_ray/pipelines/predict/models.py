@@ -7,7 +7,8 @@ from pulmo_ray.base import storage
 from pulmo_ray.base.documents import key_for
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.names import short_names
-from pulmo_ray.base.records import Recipe
+from pulmo_ray.base.records import DecisionRule, Recipe
+from pulmo_ray.cohort.overlap import Roster
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.mil.card import ModelCard, read_folder
 
@@ -20,6 +21,19 @@ class Frozen:
     url: str
     card: ModelCard
     folds: dict[int, bytes]
+
+    @property
+    def rule(self) -> DecisionRule:
+        return self.card.rule_of(min(self.folds) if len(self.folds) == 1 else None)
+
+    @cached_property
+    def roster(self) -> Roster:
+        """Whom and what these folds were fitted on."""
+        patients, contents = (
+            {mark for mark, folds in marks.items() if not self.folds.keys().isdisjoint(folds)}
+            for marks in (self.card.patients, self.card.fingerprints)
+        )
+        return Roster(patients, contents, self.card.salt)
 
     @cached_property
     def key(self) -> str:

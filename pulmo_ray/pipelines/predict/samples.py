@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.patients import barcodes
 from pulmo_ray.base.predictions import class_index
 from pulmo_ray.cohort.cohort import read_samples
-from pulmo_ray.cohort.exposure import TRANSDUCTIVE, is_transductive
+from pulmo_ray.cohort.exposure import TRANSDUCTIVE, is_transductive, public_pretraining_notes
 from pulmo_ray.cohort.labels import read_clinical
+from pulmo_ray.cohort.overlap import contents_of, find_overlap
 from pulmo_ray.config.predict import PredictConfig
-from pulmo_ray.mil.card import hash_patient, table_marks
 from pulmo_ray.pipelines.predict.models import Frozen
 from pulmo_ray.pipelines.predict.supply import Supply
 
@@ -37,46 +37,26 @@ def _labelling(model: Frozen, config: PredictConfig) -> PredictConfig:
 
 
 def labelled(model: Frozen, config: PredictConfig, supply: Supply) -> tuple[pd.DataFrame, list[str]]:
-    """Samples with their outcomes, and notes. Before extraction, a slide's id stands in for its fingerprint."""
+    """Samples with their outcomes, and notes. Before extraction, a slide's id stands in for its content."""
     options, card = _labelling(model, config), model.card
     as_trained = options.classes == card.labelling.get("classes")
-    _, samples, matched = read_samples(options, supply.fingerprints, may_lack_classes=as_trained)
+    _, samples, matched = read_samples(options, supply.contents, may_lack_classes=as_trained)
     if card.classes:
         where = f"{config.labels} has a label that {model.url} does not know (merge or drop it with --classes)"
         samples["label"] = samples["label"].map(
             {name: card.classes[class_index(card.classes, name, where)] for name in samples["label"].unique()}
         )
-    notes = matched.notes + _require_new(samples, model, config, supply)
-    is_exposed = is_transductive(samples, options, supply.fingerprints, supply.seen, card.recipe.encoder)
-    return samples, notes + [TRANSDUCTIVE] * is_exposed
+    _require_new(samples, model, config, supply)
+    notes = matched.notes + public_pretraining_notes(samples, card.recipe.encoder, supply.archives)
+    if is_transductive(samples, options, supply.contents, supply.seen, card.recipe.encoder):
+        notes.append(TRANSDUCTIVE)
+    return samples, notes
 
 
-def _require_new(samples: pd.DataFrame, model: Frozen, config: PredictConfig, supply: Supply) -> list[str]:
-    assert config.labels
-    card, patients = model.card, samples["patient_id"].drop_duplicates()
-    has_same_id = patients.map(
-        lambda name: bool(model.folds.keys() & card.patients.get(hash_patient(card.salt, name), ()))
-    )
-    is_same_table = bool({*table_marks(config.labels)} & {*card.table})
-    is_same_cohort = config.cohort == card.cohort if config.cohort else is_same_table
-    slides = [s for names in samples["slides"] for s in names]
-    reasons = {
-        "slides, by their content": [
-            s for s in slides if model.folds.keys() & card.fingerprints.get(supply.fingerprints[s], ())
-        ],
-        "patients, by TCGA barcode": patients[has_same_id & barcodes(patients).notna()],
-        f"patients, by their ids in the cohort '{card.cohort}'": patients[has_same_id & is_same_cohort],
-    }
-    for reason, names in reasons.items():
-        if len(names):
-            raise InputError(
-                f"{model.url} was trained on {len(names):,} of these {reason}: {some(names, 3)}. Its score on them "
-                f"would be too high. Leave them out with --where{'; or give another --cohort' * ('cohort' in reason)}."
-            )
-    if has_same_id.any() and (is_same_table or not config.cohort):
-        why = "--cohort" if config.cohort else "The table"
-        return [
-            f"{has_same_id.sum():,} patient ids are also those of training patients. {why} is another, so they are "
-            f"taken as other people. If they are not, give --cohort {card.cohort}."
-        ]
-    return []
+def _require_new(samples: pd.DataFrame, model: Frozen, config: PredictConfig, supply: Supply) -> None:
+    overlap = find_overlap(model.roster, samples["patient_id"], contents_of(samples, supply.contents))
+    if shared := overlap.describe(ids_coincide=config.cohort not in (None, model.card.cohort)):
+        remedy = "Leave them out with --where."
+        if not overlap.is_certain:
+            remedy += " If they are other people whose ids merely coincide, name their cohort with --cohort."
+        raise InputError(f"{model.url} was trained on {shared}. Its score on them would be too high. {remedy}")

@@ -1,5 +1,6 @@
 """Each model's features: found in a store, or extracted from slides under the model's recipe."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from pulmo_ray.base import storage
@@ -7,26 +8,31 @@ from pulmo_ray.base.documents import key_for
 from pulmo_ray.base.errors import InputError, some
 from pulmo_ray.base.records import Recipe, Seen
 from pulmo_ray.base.storage import File
+from pulmo_ray.cohort.overlap import Contents
 from pulmo_ray.config.options import flag
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.config.slides import TilingOptions
 from pulmo_ray.encoders.resolve import Encoder, is_folder, resolve_by_name
-from pulmo_ray.features.bags import usable_shards
+from pulmo_ray.features.bags import slide_contents, usable_shards
 from pulmo_ray.features.ledger import Entry, read_ledger
 from pulmo_ray.features.provenance import read_provenance
 from pulmo_ray.features.store import Store
 from pulmo_ray.pipelines.extract.extraction import Extraction, recipe_of
 from pulmo_ray.pipelines.predict.models import Frozen, require_recipe
-from pulmo_ray.pipelines.stores import select_shards
+from pulmo_ray.pipelines.stores import archives_of, select_shards
 
 
 @dataclass
 class Supply:
-    """By slide id. `entries` also tell of the slides that have no features, and where each slide was."""
+    """By slide id. `entries` also tell of the slides that have no features, and where each slide was.
 
-    seen: Seen | None
+    `contents` are read only where there are labels. `archives` are those that the encoder was pretrained on.
+    """
+
+    seen: Seen | None = None
+    archives: Sequence[str] = ()
     files: dict[str, File] = field(default_factory=dict)
-    fingerprints: dict[str, str] = field(default_factory=dict)
+    contents: Contents = field(default_factory=dict)
     entries: dict[str, Entry] = field(default_factory=dict)
 
 
@@ -47,11 +53,9 @@ def from_store(models: list[Frozen], config: PredictConfig, only: set[str] | Non
             infos, _ = usable_shards(store, name, shards[name])
             recipe = next(iter(infos.values())).recipe
             entries = {s: entry for s, entry in read_ledger(store, name)[1].items() if only is None or s in only}
-            files, contents = {s: shards[name][s] for s in infos}, {s: info.fingerprint for s, info in infos.items()}
-            read[name] = (
-                recipe,
-                Supply(read_provenance(store, recipe).seen, files, contents, entries),
-            )
+            files, origin = {slide: shards[name][slide] for slide in infos}, read_provenance(store, recipe)
+            contents = slide_contents(files, infos) if config.labels else {}
+            read[name] = recipe, Supply(origin.seen, archives_of(recipe, origin), files, contents, entries)
         require_recipe(model, read[name][0], store.url, config)
         supplies[model.name] = read[name][1]
     return supplies
@@ -61,7 +65,7 @@ class FromSlides:
     """Models of one recipe share a store, and all share a decode wherever their tiles are the same."""
 
     def __init__(self, models: list[Frozen], config: PredictConfig) -> None:
-        self.extraction = Extraction(config)
+        self.extraction, self._has_labels = Extraction(config), bool(config.labels)
         self.supplies: dict[str, Supply] = {}
         self._shared: dict[str, Supply] = {}
         names = {model.name: _encoder_name(model, config) for model in models}
@@ -72,7 +76,7 @@ class FromSlides:
             key = f"{recipe.encoder}-{key_for(recipe)[:8]}"
             if key not in self._shared:
                 self.extraction.add(key, encoder, recipe, Store(storage.join(config.out, "stores", key)))
-                self._shared[key] = Supply(encoder.seen)
+                self._shared[key] = Supply(encoder.seen, encoder.spec.pretrained_on)
             self.supplies[model.name] = self._shared[key]
 
     def supply(self, slide_ids: list[str]) -> None:
@@ -83,9 +87,11 @@ class FromSlides:
             for name in ledger.entries.keys() & slide_ids:
                 entry = supply.entries[name] = ledger.entries[name]
                 supply.files.pop(name, None)
-                supply.fingerprints.pop(name, None)
                 if entry.status == "done" and entry.shard:
-                    supply.files[name], supply.fingerprints[name] = listed[name], entry.shard.origin.fingerprint
+                    supply.files[name] = listed[name]
+            if self._has_labels and supply.files:
+                infos, _ = usable_shards(ledger.store, ledger.encoder, supply.files)
+                supply.contents = slide_contents(supply.files, infos)
 
 
 def _encoder_name(model: Frozen, config: PredictConfig) -> str:

@@ -12,6 +12,7 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, OutageError
+from pulmo_ray.base.manifest import Output
 from pulmo_ray.base.outcome import Outcome, say
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.pipelines.predict.answers import Answers
@@ -125,7 +126,7 @@ class _Watcher:
         return all(sighting.is_handled for sighting in self.sightings.values())
 
 
-def watch(models: list[Frozen], config: PredictConfig) -> Outcome:
+def watch(models: list[Frozen], config: PredictConfig, output: Output) -> Outcome:
     with suppress(NoSlides):
         list_slides(config)
     slides, pause = FromSlides(models, config), _REMOTE_POLL_S if storage.is_remote(config.slides) else _POLL_S
@@ -135,7 +136,7 @@ def watch(models: list[Frozen], config: PredictConfig) -> Outcome:
         # The encoders hold the GPUs whole, so the one bag at a time is scored on a CPU.
         scorer, layout = Scorer.of(models, "cpu", config), Layout("cpu", 1, 1, 0, 0, 1, 0)
         with WarmPool(lambda: passed_on, layout, scorer.warmed) as scorers, slides.extraction.kept_warm(workers):
-            watcher = _Watcher(slides, Answers(models, slides.supplies, config), scorers)
+            watcher = _Watcher(slides, Answers(models, slides.supplies, config, output), scorers)
             watcher.publish()
             say(f"Watching {config.slides}. Press Ctrl-C to stop.")
             busy = time.monotonic()

@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.documents import read_document, write_document
+from pulmo_ray.base.documents import Format, read_document, write_document
 from pulmo_ray.base.errors import SlideError
 from pulmo_ray.base.records import TissueSettings, Transform
 from pulmo_ray.dino.corpus import compress
@@ -15,7 +15,7 @@ from pulmo_ray.slides.grid import TileGrid, tile_geometry
 from pulmo_ray.slides.opened import OpenedSlide, opened
 from pulmo_ray.slides.sources import Source
 
-FORMAT = 1
+FORMAT = Format(1)
 _SHARD_TILES, _LARGEST_PATCH_PX = 4096, 2048
 
 

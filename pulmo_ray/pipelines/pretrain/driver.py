@@ -6,17 +6,17 @@ from typing import Any
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.documents import key_for, read_document, write_document
+from pulmo_ray.base.documents import Format, key_for, read_document, write_document
 from pulmo_ray.base.errors import InputError, many, some
+from pulmo_ray.base.manifest import Output, output_folder
 from pulmo_ray.base.outcome import Outcome, failures_of, say
-from pulmo_ray.base.tables import write_csv
+from pulmo_ray.base.tables import as_csv
 from pulmo_ray.cohort.exposure import seen_of
 from pulmo_ray.config.options import flag
 from pulmo_ray.config.pretrain import DinoOptions, PretrainConfig
 from pulmo_ray.dino.corpus import Corpus
-from pulmo_ray.encoders.adapters import read_record, write_adapter
+from pulmo_ray.encoders.adapters import CONFIG, RECORD, WEIGHTS, read_record, write_adapter
 from pulmo_ray.encoders.resolve import Encoder, resolve_encoders
-from pulmo_ray.pipelines.outputs import require_own_folder
 from pulmo_ray.pipelines.pretrain.cutting import Cut
 from pulmo_ray.pipelines.pretrain.tiles import Tiles, chosen_slides
 from pulmo_ray.pipelines.pretrain.workers import CHECKPOINT, run_training
@@ -25,7 +25,7 @@ from pulmo_ray.pipelines.runtime.paths import require_shared
 from pulmo_ray.pipelines.runtime.session import one_session, ray_session
 from pulmo_ray.slides.sources import Source
 
-FORMAT = 1
+FORMAT = Format(1)
 
 
 def run(config: PretrainConfig) -> Outcome:
@@ -38,9 +38,18 @@ def pretrain(config: PretrainConfig, sources: list[Source], barred: frozenset[st
     """Slides whose fingerprints are `barred` are left out, whatever they are called."""
     from pulmo_ray.dino.student import require_vit
 
-    require_own_folder(config.out)
+    if storage.stat(storage.join(config.out, "config.json")):
+        raise InputError(f"{config.out} holds an encoder, which would become an adapter. Use another --out.")
     [encoder] = resolve_encoders([config.encoder], config.weights)
     require_vit(encoder.spec)
+    state = ["history.csv", "settings.json", CHECKPOINT, RECORD, WEIGHTS, CONFIG]
+    with output_folder(config.out, "pretrain", ["slides.csv"], state) as output:
+        return _pretrain(config, encoder, sources, barred, output)
+
+
+def _pretrain(
+    config: PretrainConfig, encoder: Encoder, sources: list[Source], barred: frozenset[str], output: Output
+) -> Outcome:
     tiles = Tiles(sources, encoder.spec, config)
     options = DinoOptions(**config.model_dump(include=set(DinoOptions.model_fields)))
     settings = options.model_dump() | {"encoder": encoder.digest}
@@ -49,7 +58,6 @@ def pretrain(config: PretrainConfig, sources: list[Source], barred: frozenset[st
     # A slide that failed stays out of a run that has begun: its tiles would change every batch.
     tiles.cuts |= {url: Cut(url, slides) for url, slides in begun.get("failed", {}).items()}
     tiles.require_a_batch()
-    storage.require_writable(config.out)
     notes = []
     with one_session():
         if tiles.unfinished():
@@ -61,12 +69,12 @@ def pretrain(config: PretrainConfig, sources: list[Source], barred: frozenset[st
         cuts = [tiles.cuts[item.url] for item in tiles.items]
         cuts = [cut for cut in cuts if not any(content in barred for _, _, content, _, _ in cut.slides)]
         table = _slide_table(cuts)
-        write_csv(storage.join(config.out, "slides.csv"), table)
         used = table[table["status"] == "done"]
         if used["tiles"].sum() < config.batch:
             raise InputError(f"Without the slides of tested patients, {config.slides} has too few tiles for a batch.")
         settings["slides"] = key_for(tiles.cutter, used[["fingerprint", "tiles"]].to_csv(index=False))
         _require_same_run(settings, begun, config)
+        output.write_csv("slides.csv", table)
         if not read_record(config.out):
             lost = {cut.url: cut.slides for cut in cuts if not cut.slides[0][2] and not cut.sizes}
             write_document(storage.join(config.out, "settings.json"), FORMAT, settings=settings, failed=lost)
@@ -116,7 +124,7 @@ def _train(
             require_shared(folder)
         rows, files = run_training(encoder, corpus, options, workers, config)
     history = pd.DataFrame(rows)
-    write_csv(storage.join(config.out, "history.csv"), history)
+    storage.write(storage.join(config.out, "history.csv"), as_csv(history))
     write_adapter(
         config.out,
         *files,

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pulmo_ray.base import storage
@@ -12,7 +13,7 @@ from pulmo_ray.pipelines.runtime.groups import run_group
 from pulmo_ray.pipelines.runtime.nodes import Workers, on_node
 from pulmo_ray.pipelines.runtime.progress import progress_bar
 from pulmo_ray.pipelines.runtime.shipping import Shipment
-from pulmo_ray.report.board import Board
+from pulmo_ray.report.board import EVENTS, Board
 
 CHECKPOINT = "checkpoint.safetensors"
 _COMPILE_FROM_TILES = 100_000
@@ -73,7 +74,7 @@ def _follow(news: Any, config: PretrainConfig) -> tuple[list[dict[str, float]], 
     """A restarted group sends again the rows that are known, and then those that it makes again."""
     rows, files = dict[int, dict[str, float]](), None
     with (
-        Board(storage.join(config.out, "tensorboard")) as board,
+        Board(partial(storage.write, storage.join(config.out, "tensorboard", EVENTS))) as board,
         progress_bar("pretrain", "steps", config.steps) as bar,
     ):
         while (message := news.get()) is not None:

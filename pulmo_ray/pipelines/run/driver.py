@@ -6,28 +6,32 @@ from importlib.metadata import version
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.documents import write_document
-from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.documents import Format
+from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.manifest import Output, output_folder
 from pulmo_ray.base.outcome import Outcome, say, summary
-from pulmo_ray.base.tables import write_csv
+from pulmo_ray.cohort.cohort import blank_predictions
 from pulmo_ray.cohort.findings import LabelCheck
 from pulmo_ray.config.study import RunConfig
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.encoders.resolve import resolve_encoders
-from pulmo_ray.pipelines import extract
-from pulmo_ray.pipelines.evaluate import evaluation
-from pulmo_ray.pipelines.predict.driver import predict
+from pulmo_ray.pipelines.evaluate import evaluation, figure_names
+from pulmo_ray.pipelines.extract.driver import extract
+from pulmo_ray.pipelines.predict.answers import ANSWERS
+from pulmo_ray.pipelines.predict.driver import STATE, predict, result_files
+from pulmo_ray.pipelines.predict.models import read_models
 from pulmo_ray.pipelines.run.dry_run import dry_run
-from pulmo_ray.pipelines.run.stages import earlier_check, pretraining_of, require_external, run_check, run_pretraining
+from pulmo_ray.pipelines.run.stages import earlier_check, pretraining_of, require_no_copies, run_check, run_pretraining
 from pulmo_ray.pipelines.run.study import SETTINGS, SUMMARY, Study, StudyTask, read_study
 from pulmo_ray.pipelines.run.survey import Survey, survey, weights_for
 from pulmo_ray.pipelines.runtime.session import one_session
 from pulmo_ray.pipelines.sweep.driver import sweep
 from pulmo_ray.report.methods import pretraining_text
-from pulmo_ray.report.page import write_page
+from pulmo_ray.report.page import page_files, write_page
 from pulmo_ray.report.study import StudyPage
 
-FORMAT = 1
+FORMAT = Format(1)
+_EXTERNAL = "run (external cohort)"
 _RECORDED = ("pulmo-ray", "ray", "torch", "timm", "peft", "numpy", "scipy", "pandas", "pyarrow", "openslide-python")
 
 
@@ -36,30 +40,45 @@ def run(config: RunConfig) -> Outcome:
     found = survey(study)
     if config.dry_run:
         return dry_run(study, found)
-    _record(study)
-    with one_session():
+    with output_folder(study.out, "run", _result_files(study, found)) as output, one_session():
+        _record(study, output)
         work = _Work(study, found)
         work.check()
         work.pretrain()
         work.extract(study.development, [*found.encoders, *work.adapted])
         for name, task in study.tasks.items():
             work.task(name, task)
-    page = work.page
-    write_csv(storage.join(study.out, SUMMARY), table := page.summary())
-    url = write_page(study.out, "Study report", page.lead, page.notes, page.sections())
+        page = work.page
+        if dropped := _subfolders(output.path("tasks")) - study.tasks.keys():
+            page.notes.append(f"tasks/ also holds {some(sorted(dropped))}, which this study no longer has.")
+        output.write_csv(SUMMARY, table := page.summary())
+        url = write_page(output, "Study report", page.lead, page.notes, page.sections())
     return Outcome(summary(page.lead + page.notes, report=url), table, list(dict.fromkeys(work.failures)))
 
 
-def _record(study: Study) -> None:
-    write_document(
-        storage.join(study.out, SETTINGS),
-        FORMAT,
-        indent=1,
-        versions={"python": platform.python_version()} | {name: version(name) for name in _RECORDED},
-        cohorts={name: cohort.extract.model_dump(exclude={"encoder"}) for name, cohort in study.cohorts.items()},
-        pretrain=study.pretrain and study.pretrain.model_dump(),
-        tasks={name: task.sweep.model_dump() for name, task in study.tasks.items()},
-    )
+def _result_files(study: Study, found: Survey) -> list[str]:
+    figures = []
+    for name, task in study.tasks.items():
+        truth = blank_predictions(found.cohorts[name].samples, found.cohorts[name].classes, None)
+        figures += [f"{name}/{study.development}/{figure}" for figure in ["grid", *figure_names(truth, task.sweep.by)]]
+        for cohort, (_, by) in task.external.items():
+            figures += [f"{name}/{cohort}/{figure}" for figure in figure_names(truth, by)]
+    return [SUMMARY, SETTINGS, *page_files(figures)]
+
+
+def _subfolders(folder: str) -> set[str]:
+    paths = (file.url.removeprefix(f"{folder}/") for file in storage.list_files(folder))
+    return {path.partition("/")[0] for path in paths if "/" in path}
+
+
+def _record(study: Study, output: Output) -> None:
+    settings = {
+        "versions": {"python": platform.python_version()} | {name: version(name) for name in _RECORDED},
+        "cohorts": {name: cohort.extract.model_dump(exclude={"encoder"}) for name, cohort in study.cohorts.items()},
+        "pretrain": study.pretrain and study.pretrain.model_dump(),
+        "tasks": {name: task.sweep.model_dump() for name, task in study.tasks.items()},
+    }
+    output.write(SETTINGS, FORMAT.encode(settings, indent=1))
 
 
 class _Work:
@@ -78,7 +97,7 @@ class _Work:
                 say(f"Checking the {len(self.found.sources[name]):,} slides of {name}.")
                 table = run_check(cohort.check, self.found.sources[name])
             self.checked[name] = table
-        require_external(self.study, self.found, self.checked)
+        require_no_copies(self.study, self.found, self.checked)
 
     def pretrain(self) -> None:
         if config := pretraining_of(self.study, self.found):
@@ -95,7 +114,9 @@ class _Work:
         say(f"Extracting the features of {cohort}.")
         config, named = self.study.cohorts[cohort].extract, self.found.encoders
         weights = weights_for(config.weights, [named[name] for name in encoders if name in named])
-        outcome = extract.run(config.model_copy(update={"encoder": encoders, "weights": weights}))
+        outcome = extract(
+            config.model_copy(update={"encoder": encoders, "weights": weights}), self.found.sources[cohort], []
+        )
         self.failures += [f"{cohort}: {failure}" for failure in outcome.failures]
         self.page.add_slides(cohort, outcome.table)
 
@@ -113,12 +134,20 @@ class _Work:
         self.page.add_task(
             name, self.study.development, swept.lead, notes, swept.metrics, swept.sections, swept.methods
         )
+        externals = storage.join(config.out, "external")
+        unscored = _subfolders(externals)
         for cohort in task.external:
             try:
                 self._external(name, task, cohort, swept.encoder)
+                unscored.discard(cohort)
             except InputError as error:  # The models are trained, and deserve their report.
                 self.failures.append(f"{name} on {cohort}: {error}")
                 self.page.notes.append(f"{name} was not scored on {cohort}: {error}")
+        for cohort in unscored:  # Its earlier results are of an earlier model.
+            with output_folder(storage.join(externals, cohort), _EXTERNAL, results=[]) as output:
+                if output.has_earlier_run:
+                    storage.delete(output.path(ANSWERS))
+            storage.remove_empty_folders(output.url, below=config.out)
 
     def _external(self, name: str, task: StudyTask, cohort: str, encoder: str) -> None:
         from pulmo_ray.pipelines.sweep.results import evaluation_of
@@ -126,10 +155,13 @@ class _Work:
         self.extract(cohort, [self.typed[encoder]])
         say(f"Predicting {name} on {cohort}.")
         options, by = task.external[cohort]
-        outcome, notes = predict(options, self.found.slide_ids(cohort))
-        self.failures += [f"{cohort}: {failure}" for failure in outcome.failures]
         columns = options.model_dump(include={"labels", "slide_col", "patient_col"})
-        scores = evaluation(evaluation_of(options.out, task.sweep, by=by, **columns))
-        self.page.add_external(
-            name, cohort, scores.lead, notes + scores.notes, scores.tables["metrics"], scores.sections
-        )
+        config, models = evaluation_of(options.out, task.sweep, by=by, **columns), read_models(options)
+        with output_folder(options.out, _EXTERNAL, result_files(models), STATE) as output:
+            predicted = predict(models, options, output, self.found.slide_ids(cohort))
+            if not len(predicted.predictions):
+                raise InputError("none of its slides has a prediction.")
+            scores = evaluation(predicted.predictions, None, config, output)
+        self.failures += [f"{cohort}: {failure}" for failure in predicted.outcome.failures]
+        lead, notes = "\n".join(scores.lead), predicted.notes + scores.notes
+        self.page.add_external(name, cohort, lead, notes, scores.tables["metrics"], scores.sections)

@@ -57,7 +57,7 @@ def _trials_left(study: Study, found: Survey, name: str, encoders: list[str]) ->
         planned = plan_task(config, shards, found.pinned(name, study.tasks[name]))
     except InputError:
         return None
-    Standings(configurations(planned, points_of(config), config), config).run(left.extend)
+    Standings(configurations(planned, points_of(config), config), config).advance(left.extend)
     return len(left)
 
 

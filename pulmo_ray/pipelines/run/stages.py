@@ -3,17 +3,18 @@
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.documents import key_for, read_document, write_document
-from pulmo_ray.base.errors import some
+from pulmo_ray.base.documents import Format, key_for, read_document, write_document
 from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.cohort.overlap import Roster, find_overlap
 from pulmo_ray.config.pretrain import DinoOptions, PretrainConfig
 from pulmo_ray.config.slides import CheckConfig, TilingOptions
-from pulmo_ray.pipelines import check
+from pulmo_ray.pipelines.check.driver import check
 from pulmo_ray.pipelines.run.study import Study
-from pulmo_ray.pipelines.run.survey import Survey, weights_for
+from pulmo_ray.pipelines.run.study_file import located
+from pulmo_ray.pipelines.run.survey import Survey, require_external, weights_for
 from pulmo_ray.slides.sources import Source
 
-FORMAT = 1
+FORMAT = Format(2, checksum_since=2)
 _FACTS = ["slide_id", "status", "scanner", "mpp", "ink", "tiles", "fingerprint"]
 
 
@@ -30,14 +31,14 @@ def earlier_check(config: CheckConfig, sources: list[Source]) -> pd.DataFrame | 
 
 
 def run_check(config: CheckConfig, sources: list[Source]) -> pd.DataFrame:
-    table = check.run(config).table[_FACTS]
+    table = check(config, sources, []).table[_FACTS]
     write_document(
         storage.join(config.out, "done.json"), FORMAT, key=_check_key(config, sources), slides=table.to_dict("list")
     )
     return table
 
 
-def require_external(study: Study, found: Survey, checked: dict[str, pd.DataFrame]) -> None:
+def require_no_copies(study: Study, found: Survey, checked: dict[str, pd.DataFrame]) -> None:
     """Now that contents are known, and before any training."""
 
     def contents(task: str, cohort: str) -> pd.Series:
@@ -45,11 +46,11 @@ def require_external(study: Study, found: Survey, checked: dict[str, pd.DataFram
         return table.loc[sorted(found.used[task, cohort]), "fingerprint"].dropna()
 
     for name, task in study.tasks.items():
-        for cohort in task.external:
-            if len(copies := (ours := contents(name, cohort)).index[ours.isin(contents(name, study.development))]):
-                raise study.cohorts[cohort].scope.error(
-                    f"this cohort is not external: {some(copies, 3)} are copies of development slides."
-                )
+        roster = Roster.of([], contents(name, study.development))
+        for cohort, (options, _) in task.external.items():
+            theirs = {slide: [fingerprint] for slide, fingerprint in contents(name, cohort).items()}
+            with located(study.cohorts[cohort].scope):
+                require_external(find_overlap(roster, [], theirs), options)
 
 
 def pretraining_of(study: Study, found: Survey) -> PretrainConfig | None:

@@ -11,14 +11,15 @@ from pulmo_ray.config.options import Options, overwritten
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.config.pretrain import PretrainConfig
 from pulmo_ray.config.slides import CheckConfig, EncodeOptions, ExtractConfig, TilingOptions
-from pulmo_ray.config.study import RunConfig
+from pulmo_ray.config.study import ExternalOptions, RunConfig
 from pulmo_ray.config.train import DEVELOPMENT, SweepConfig
+from pulmo_ray.pipelines.check.driver import names_own_masks
 from pulmo_ray.pipelines.run.study_file import Scope, located, read_named, read_root, read_scope
 from pulmo_ray.pipelines.sweep.grid import points_of
 
 OWN_FILES = SUMMARY, SETTINGS = "summary.csv", "settings.json"
 _TASK = SweepConfig.model_fields.keys() - {"store", "labels", "out", "cohort", "address"}
-_COHORT = {"slides", "labels", "mpp", "masks", "tasks", "by", *LabelOptions.model_fields}
+_COHORT = {"slides", "labels", "mpp", "masks", "tasks", "by", "ids_coincide", *LabelOptions.model_fields}
 _SHARED = _TASK | EncodeOptions.model_fields.keys() - {"slides", "masks"} | {"out", "workers", "note"}
 _PRETRAIN = PretrainConfig.model_fields.keys() - {"out", "address"}
 # Of the shared keys, pretraining takes these. Its batch and learning rate are not those of the slide-level models.
@@ -122,6 +123,8 @@ def _cohort(name: str, scope: Scope, shared: Scope, encoders: list[str], tasks: 
             raise scope.error(
                 f"'{key}' would hold for several tasks. List this cohort once for each, with its `tasks`.", key
             )
+    if names_own_masks(scope.values.get("masks"), storage.join(shared.values["out"], "check", name)):
+        del scope.values["masks"]
     out, values = shared.values["out"], shared.values | scope.values
     values = {key: value for key, value in values.items() if key in EncodeOptions.model_fields}
     with located(scope, shared):
@@ -149,9 +152,9 @@ def _task(name: str, scope: Scope, shared: Scope, development: str, cohorts: dic
                 "model": storage.join(out, "model"),
                 "out": storage.join(out, "external", other),
             }
-            # Ids in one table are of the same people. In another table they are another hospital's.
-            places |= {} if cohort.scope.values["labels"] == sweep.labels else {"cohort": other}
             with located(cohort.scope, scope, shared):
+                if _config(ExternalOptions, cohort.scope.values).ids_coincide:
+                    places["cohort"] = other
                 external[other] = (
                     _config(PredictConfig, *labelling, places),
                     _listed(cohort.scope.values.get("by", sweep.by)),

@@ -1,15 +1,17 @@
 """Hold a study against its slides, tables and weights, before any work."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, some
-from pulmo_ray.base.patients import barcodes
+from pulmo_ray.base import storage
+from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.predictions import class_index, positive_class
 from pulmo_ray.cohort.cohort import Cohort, build_cohort, read_samples
 from pulmo_ray.cohort.covariates import read_covariates
 from pulmo_ray.cohort.exposure import slides_by_patient, slides_of
+from pulmo_ray.cohort.overlap import Contents, Overlap, Roster, contents_of, find_overlap
 from pulmo_ray.config.cohort import CohortOptions
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.encoders.resolve import Encoder, resolve_by_name
@@ -19,7 +21,8 @@ from pulmo_ray.pipelines.run.study import Study, StudyTask
 from pulmo_ray.pipelines.run.study_file import located
 from pulmo_ray.pipelines.sweep.grid import points_of
 from pulmo_ray.pipelines.train.plan import released_weights
-from pulmo_ray.slides.sources import Source, find_slides, require_distinct
+from pulmo_ray.slides.preview import edited_masks
+from pulmo_ray.slides.sources import Source, find_slides, require_distinct, with_masks
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,11 @@ def survey(study: Study) -> Survey:
     sources, cohorts, home = {}, {}, study.cohorts[study.development]
     for name, cohort in study.cohorts.items():
         with located(cohort.scope, study.shared):
-            sources[name] = find_slides(cohort.check)[0]
+            edited = edited_masks(storage.join(cohort.check.out, "masks"))
+            sources[name] = with_masks(find_slides(cohort.check)[0], edited)
             require_distinct(sources[name], cohort.check.slides)
-    ids = {name: {source.slide_id: source.url for source in own} for name, own in sources.items()}
+    # Until the slides are read, each one's path stands for its content.
+    ids = {name: {source.slide_id: [source.url] for source in own} for name, own in sources.items()}
     tested: dict[str, set[str]] = {name: set() for name in study.cohorts}
     used: dict[tuple[str, str], set[str]] = {}
     named: set[str] = set()  # Slides of tested patients in any folder, by id.
@@ -81,12 +86,12 @@ def survey(study: Study) -> Survey:
             note_tested(study.development, found.samples.loc[roles], task.sweep)
         for other, (options, by) in task.external.items():
             with located(study.cohorts[other].scope, task.scope, study.shared):
-                samples = _external(options, by, ids[other], found, ids[study.development], task)
+                samples = _external(options, by, ids[other], found, ids[study.development])
             used[name, other] = set(samples["slides"].explode())
             if study.pretrain and not task.sweep.transductive:
                 note_tested(other, samples, options)
 
-    barred = {ids[cohort][slide] for cohort, slides in tested.items() for slide in slides}
+    barred = {ids[cohort][slide][0] for cohort, slides in tested.items() for slide in slides}
     kept = [source for source in spare if source.url not in barred and source.slide_id not in named]
     if study.pretrain_scope and not kept:
         raise study.pretrain_scope.error(
@@ -100,7 +105,7 @@ def survey(study: Study) -> Survey:
     return Survey(sources, encoders, cohorts, tested, kept, base, used)
 
 
-def _development(task: StudyTask, urls: dict[str, str]) -> Cohort:
+def _development(task: StudyTask, urls: Contents) -> Cohort:
     config = task.sweep
     cohort = build_cohort(config, urls)
     positive_class(cohort.classes, config.positive)
@@ -112,9 +117,7 @@ def _development(task: StudyTask, urls: dict[str, str]) -> Cohort:
     return cohort
 
 
-def _external(
-    options: PredictConfig, by: list[str], urls: dict[str, str], home: Cohort, trained: dict[str, str], task: StudyTask
-) -> pd.DataFrame:
+def _external(options: PredictConfig, by: list[str], urls: Contents, home: Cohort, trained: Contents) -> pd.DataFrame:
     try:
         table, samples, _ = read_samples(options, urls, may_lack_classes=True)
     except InputError as error:
@@ -123,16 +126,17 @@ def _external(
         class_index(home.classes, label, f"{options.labels} has a label that the development cohort lacks")
     for column in by:
         table.require(column, remedy="Give this cohort its own `by`.")
-    files, patients = {trained[s] for bag in home.samples["slides"] for s in bag}, samples["patient_id"]
-    is_known = patients.isin(home.samples["patient_id"]) & (
-        barcodes(patients).notna() | (options.labels == task.sweep.labels)
-    )
-    is_known |= samples["slides"].map(lambda bag: any(urls[slide] in files for slide in bag))
-    if is_known.any():
-        raise InputError(
-            f"this cohort is not external: the development cohort also has {some(patients[is_known].unique(), 3)}."
-        )
+    roster = Roster.of(home.samples["patient_id"], chain(*contents_of(home.samples, trained).values()))
+    require_external(find_overlap(roster, samples["patient_id"], contents_of(samples, urls)), options)
     return samples
+
+
+def require_external(overlap: Overlap, options: PredictConfig) -> None:
+    if shared := overlap.describe(ids_coincide=options.cohort is not None):
+        remedy = "Leave them out with `where`."
+        if not overlap.is_certain:
+            remedy += " If they are other people whose ids merely coincide, give this cohort `ids_coincide: true`."
+        raise InputError(f"this cohort is not external: the development cohort also has {shared}. {remedy}")
 
 
 def _encoders(study: Study) -> dict[str, Encoder]:

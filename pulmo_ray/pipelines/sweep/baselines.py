@@ -1,5 +1,6 @@
 """The baselines of a sweep, on its own folds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,15 +8,21 @@ import pandas as pd
 
 from pulmo_ray.base.predictions import Predictions
 from pulmo_ray.cohort.covariates import design_matrix, read_covariates, read_sites
+from pulmo_ray.cohort.splits import ROLES
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.pipelines.train.plan import Task
-from pulmo_ray.pipelines.train.results import scored
+from pulmo_ray.pipelines.train.results import Outputs, out_of_fold
 from pulmo_ray.stats.baselines import as_outputs, as_scores, blend, linear_scores, within
 from pulmo_ray.stats.comparison import compare, overall_rows
 from pulmo_ray.stats.resampling import Resampler, estimate, fold_allowance
 from pulmo_ray.stats.scores import headline_estimate, headline_metric
 
 IMAGES = "images"
+NAMES = ("site alone", "clinical alone", "images and clinical")
+
+
+def baseline_file(name: str) -> str:
+    return f"baselines/{name.replace(' ', '_')}.csv"
 
 
 @dataclass(frozen=True)
@@ -33,29 +40,32 @@ class Baselines:
         return linear_scores(self.task.truth, design_matrix(columns, fitted), fitted)
 
     def _alone(self, columns: pd.DataFrame) -> Predictions:
-        task = self.task
-        scores = [self._scores(columns, k, "train", "val")[task.rows(k, "test")] for k in range(task.folds)]
-        return scored(task, "test", list(map(as_outputs, scores)))
+        task, outputs = self.task, []
+        for fold in range(task.folds):
+            values = as_outputs(self._scores(columns, fold, "train", "val"))
+            outputs.append({role: values[task.rows(fold, role)] for role in ROLES})
+        return out_of_fold(task, outputs)
 
-    def _combined(self, val: list[np.ndarray], test: list[np.ndarray]) -> Predictions:
+    def _combined(self, images: Sequence[Outputs]) -> Predictions:
         """Both models are fitted on training rows, and their weights on validation rows, where neither has an edge."""
         task, outputs = self.task, []
         for fold in range(task.folds):
             clinical = self._scores(self.covariates, fold, "train")
             # Without its own prior, which the model of images has already.
             clinical -= self._scores(pd.DataFrame({"": np.zeros(len(clinical))}), fold, "train")
-            seen, unseen = (
-                np.stack([as_scores(images[fold]), clinical[task.rows(fold, role)]])
-                for role, images in [("val", val), ("test", test)]
-            )
-            outputs.append(as_outputs(np.tensordot(blend(task.truth.rows(task.rows(fold, "val")), seen), unseen, 1)))
-        return scored(task, "test", outputs)
+            parts = {
+                role: np.stack([as_scores(values), clinical[task.rows(fold, role)]])
+                for role, values in images[fold].items()
+            }
+            weights = blend(task.truth.rows(task.rows(fold, "val")), parts["val"])
+            outputs.append({role: as_outputs(np.tensordot(weights, own, 1)) for role, own in parts.items()})
+        return out_of_fold(task, outputs)
 
-    def predictions(self, val: list[np.ndarray], test: list[np.ndarray]) -> dict[str, Predictions]:
-        """`val` and `test` are each fold's outputs of the model of images."""
+    def predictions(self, images: Sequence[Outputs]) -> dict[str, Predictions]:
+        """`images` has each fold's outputs of the model of images."""
         found = {} if self.sites is None else {"site alone": self._alone(self.sites.to_frame())}
         if len(self.covariates.columns):
-            found |= {"clinical alone": self._alone(self.covariates), "images and clinical": self._combined(val, test)}
+            found |= {"clinical alone": self._alone(self.covariates), "images and clinical": self._combined(images)}
         return found
 
     def table(self, images: Predictions, others: dict[str, Predictions], resampler: Resampler) -> pd.DataFrame:
@@ -65,7 +75,7 @@ class Baselines:
         if self.sites is not None:
             sites = pd.factorize(self.sites.set_axis(self.task.truth.sample)[images.sample], use_na_sentinel=False)[0]
             found = estimate(within(images, sites), images.cluster, resampler, fold_allowance(images.folds))
-            rows["images, within sites"] = found.value[0], found.low[0], found.high[0]
+            rows["images, within sites"] = found.value[-1], found.low[-1], found.high[-1]
         table = pd.DataFrame(rows, ["value", "low", "high"]).T.rename_axis("model")
         table.insert(0, "metric", headline_metric(images))
         tests = compare(models, [headline_metric(images)], resampler, against_first=True)

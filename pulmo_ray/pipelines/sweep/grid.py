@@ -69,7 +69,11 @@ def _values(texts: list[str], aggregators: list[str], flag: str, general: tuple[
             hint = suggest(name, names) if (names := sorted(set().union(*known.values()))) else ""
             raise InputError(f"{flag} {text}: none of these aggregators has '{written}'. {hint}".strip())
         for aggregator in takers:
-            found[aggregator][name] = value
+            earlier = found[aggregator].setdefault(name, value)
+            if earlier != value and flag == "--setting":
+                raise InputError(f"--setting gives {name} twice: {earlier} and {value}. To try both, use --space.")
+            if earlier != value:
+                found[aggregator][name] = f"{earlier},{value}"
     return found
 
 

@@ -4,16 +4,17 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 import pandas as pd
 
-from pulmo_ray.base import storage
 from pulmo_ray.base.errors import many
+from pulmo_ray.base.manifest import Output
 from pulmo_ray.base.outcome import say
 from pulmo_ray.mil.progress import Epoch
 from pulmo_ray.pipelines.sweep.grid import Configuration
 from pulmo_ray.pipelines.sweep.trials import Result, Trial
-from pulmo_ray.report.board import Board
+from pulmo_ray.report.board import EVENTS, Board
 
 _LOG_EVERY_S = 30
 
@@ -49,8 +50,12 @@ class Monitor:
             self.show()
 
 
-def log_trial(out: str, configuration: Configuration, trial: Trial, result: Result) -> None:
-    with Board(storage.join(out, "tensorboard"), f"{configuration.slug}/fold_{trial.fold}") as board:
+def board_path(configuration: Configuration, fold: int) -> str:
+    return f"tensorboard/{configuration.slug}/fold_{fold}/{EVENTS}"
+
+
+def log_trial(output: Output, configuration: Configuration, trial: Trial, result: Result) -> None:
+    with Board(partial(output.write, board_path(configuration, trial.fold))) as board:
         for step, row in enumerate(result.history):
             board.scalars(dict(zip(Epoch._fields[2:], row[2:], strict=True)), step)
         settings = trial.job.task.options.model_dump(exclude_none=True) | configuration.facts | {"fold": trial.fold}

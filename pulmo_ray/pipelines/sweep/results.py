@@ -6,19 +6,21 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import many
+from pulmo_ray.base.manifest import Output
 from pulmo_ray.base.predictions import Classified, Predictions
-from pulmo_ray.base.tables import read_table, write_csv
 from pulmo_ray.config.stats import EvaluateConfig
 from pulmo_ray.config.train import SweepConfig
-from pulmo_ray.pipelines.evaluate import evaluation
+from pulmo_ray.pipelines.evaluate import evaluation, figure_names, table_files
 from pulmo_ray.pipelines.runtime.tasks import cells_of, mapper
-from pulmo_ray.pipelines.sweep.baselines import Baselines
+from pulmo_ray.pipelines.sweep.baselines import NAMES, Baselines, baseline_file
 from pulmo_ray.pipelines.sweep.cases import case_sections
+from pulmo_ray.pipelines.sweep.monitor import board_path
 from pulmo_ray.pipelines.sweep.standings import Standings
-from pulmo_ray.pipelines.train.results import scored, write_cohort, write_ensemble
+from pulmo_ray.pipelines.train.plan import COHORT_FILES
+from pulmo_ray.pipelines.train.results import out_of_fold, write_cohort, write_ensemble
 from pulmo_ray.report import sweep as report
 from pulmo_ray.report.methods import training_text
-from pulmo_ray.report.page import Section
+from pulmo_ray.report.page import Section, page_files
 from pulmo_ray.stats.comparison import COLUMNS, compare, overall_rows
 from pulmo_ray.stats.resampling import Resampler
 from pulmo_ray.stats.scores import headline_estimate, headline_metric, over_folds
@@ -38,17 +40,30 @@ class Swept:
     failures: list[str]
 
 
-def write_results(standings: Standings, baselines: Baselines, config: SweepConfig) -> Swept:
+def result_files(standings: Standings, config: SweepConfig) -> list[str]:
+    """Every result that the sweep may write."""
+    task, configurations = standings.task, standings.grid.values()
+    return [
+        *COHORT_FILES,
+        *("leaderboard.csv", "selection.csv", "comparisons.csv", "baselines.csv"),
+        *table_files(task.truth, evaluation_of(config.out, config)),
+        *page_files(["grid", *figure_names(task.truth, config.by)]),
+        *map(baseline_file, NAMES),
+        *(configuration.predictions for configuration in configurations),
+        *(board_path(configuration, fold) for configuration in configurations for fold in range(task.folds)),
+    ]
+
+
+def write_results(standings: Standings, baselines: Baselines, config: SweepConfig, output: Output) -> Swept:
     task, chosen, names = standings.task, standings.chosen(), standings.complete
-    val, test = (standings.outputs(chosen, role) for role in ("val", "test"))
-    selected, leader = scored(task, "test", test), standings.grid[names[0]]
-    notes = write_cohort(task, selected, config.out) + write_ensemble(leader.plan, standings.fits(names[0]), config)
-    tested = {name: scored(task, "test", standings.outputs([name] * task.folds, "test")) for name in names}
-    others = baselines.predictions(val, test)
-    _delete_earlier_predictions(config.out)
+    selected, leader = out_of_fold(task, standings.outputs(chosen)), standings.grid[names[0]]
+    fits = standings.fits(names[0])
+    notes = write_cohort(task, selected, output) + write_ensemble(leader.plan, fits, config)
+    tested = {name: out_of_fold(task, standings.outputs([name] * task.folds)) for name in names}
+    others = baselines.predictions(standings.outputs(chosen))
     files = {standings.grid[name].predictions: found for name, found in tested.items()}
-    for path, found in (files | {_baseline_file(name): found for name, found in others.items()}).items():
-        write_csv(storage.join(config.out, path), found.frame())
+    for path, found in (files | {baseline_file(name): found for name, found in others.items()}).items():
+        output.write_csv(path, found.frame())
 
     metrics = report.PAPER_METRICS if isinstance(selected, Classified) else (headline_metric(selected),)
     with mapper(len(names) * cells_of(selected) * len(metrics) * config.permutations, config.address) as share:
@@ -60,14 +75,15 @@ def write_results(standings: Standings, baselines: Baselines, config: SweepConfi
             "comparisons": tests,
         } | ({"baselines": baselines.table(selected, others, resampler)} if others else {})
     if others:
-        tables["baselines"]["predictions"] = tables["baselines"]["model"].map({n: _baseline_file(n) for n in others})
+        tables["baselines"]["predictions"] = tables["baselines"]["model"].map({n: baseline_file(n) for n in others})
     for name, table in tables.items():
-        write_csv(storage.join(config.out, f"{name}.csv"), table)
+        output.write_csv(f"{name}.csv", table)
 
-    scores = evaluation(evaluation_of(config.out, config))
-    lead = [f"{names[0]}: {scores.lead}"]
+    scores = evaluation(selected, None, evaluation_of(config.out, config), output)
+    headline, calls = scores.lead
+    lead = [*task.description, headline if names[1:] else f"{names[0]}: {headline}", calls]
     if names[1:]:
-        lead = [scores.lead, f"Each fold chose among {len(standings.grid):,} configurations on its validation rows."]
+        lead.append(f"Each fold chose among {len(standings.grid):,} configurations on its validation rows.")
         lead.append(f"The leader over all folds, which is the saved model, is {names[0]}.")
     spreads = pd.concat({name: over_folds(found, metrics) for name, found in tested.items()}, names=["name"])
     sections = [
@@ -81,19 +97,6 @@ def write_results(standings: Standings, baselines: Baselines, config: SweepConfi
     methods = training_text(config, recipes, aggregators, len(standings.grid), selected, list(others))
     facts = tables["leaderboard"], scores.tables["metrics"], leader.encoder, standings.failure_texts
     return Swept(lead, notes + scores.notes, sections, methods, *facts)
-
-
-def _baseline_file(name: str) -> str:
-    return f"baselines/{name.replace(' ', '_')}.csv"
-
-
-def _delete_earlier_predictions(out: str) -> None:
-    """They may be of other folds. Only what an earlier sweep's tables list goes, with those tables."""
-    for url in (storage.join(out, name) for name in ("leaderboard.csv", "baselines.csv")):
-        if storage.stat(url) and "predictions" in (cells := read_table(url, ["predictions"]).cells):
-            for path in cells["predictions"][cells["predictions"].str.fullmatch(r"(configurations|baselines)/[^/]+")]:
-                storage.delete(storage.join(out, path))
-            storage.delete(url)
 
 
 def evaluation_of(folder: str, config: SweepConfig, **changes: object) -> EvaluateConfig:

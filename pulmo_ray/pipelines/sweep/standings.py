@@ -4,18 +4,22 @@ import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.manifest import Output
+from pulmo_ray.base.outcome import say
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.mil.progress import Progress
 from pulmo_ray.pipelines.sweep.grid import Configuration
 from pulmo_ray.pipelines.sweep.monitor import Monitor, log_trial
 from pulmo_ray.pipelines.sweep.trials import Result, Trial, trials_of
 from pulmo_ray.pipelines.sweep.tuner import run_trials
+from pulmo_ray.pipelines.train.folds import vouched_weights
 
 
 class Standings:
@@ -24,7 +28,8 @@ class Standings:
     def __init__(self, configurations: list[Configuration], config: SweepConfig) -> None:
         self.config, self.grid = config, {c.name: c for c in configurations}
         self.task = configurations[0].plan.task
-        self.trials = {c.name: trials_of(c, config.out) for c in configurations}
+        vouched = vouched_weights(config.out)
+        self.trials = {c.name: trials_of(c, config.out, vouched) for c in configurations}
         self.results: dict[tuple[str, int], Result] = {}
         self.failures: dict[tuple[str, int], str] = {}
         self.pruned: set[tuple[str, int]] = set()
@@ -37,9 +42,16 @@ class Standings:
         self.results |= {(t.name, t.fold): result for t, result in zip(trials, found, strict=True) if result}
         return [trial for trial, result in zip(trials, found, strict=True) if not result]
 
-    def run(self, train: Callable[[list[Trial]], None] | None = None) -> None:
+    def run(self, output: Output) -> None:
+        """Train what has no result yet, and give every trial its curves in TensorBoard."""
+        logged: set[tuple[str, int]] = set()
+        self.advance(partial(self._train, output=output, logged=logged))
+        for name, fold in self.results.keys() - logged:
+            log_trial(output, self.grid[name], self.trials[name][fold], self.results[name, fold])
+
+    def advance(self, train: Callable[[list[Trial]], None]) -> None:
         """`train` is given the trials that have no result yet."""
-        train, until = train or self._train, self.config.prune
+        until = self.config.prune
         train(self._unfinished([replace(trial, until=until) for own in self.trials.values() for trial in own]))
         if until:
             for fold in range(self.task.folds):
@@ -50,14 +62,15 @@ class Standings:
             for key in early.keys() & self.results.keys():
                 self.results[key] = replace(self.results[key], seconds=self.results[key].seconds + early[key].seconds)
 
-    def _train(self, trials: list[Trial]) -> None:
+    def _train(self, trials: list[Trial], output: Output, logged: set[tuple[str, int]]) -> None:
         monitor = Monitor(len(trials), self.task.folds, self.means)
 
         def ended(trial: Trial, failure: str) -> None:
             monitor.ended += 1
             if not failure and (result := trial.read()):
                 self.results[trial.name, trial.fold] = result
-                log_trial(self.config.out, self.grid[trial.name], trial, result)
+                log_trial(output, self.grid[trial.name], trial, result)
+                logged.add((trial.name, trial.fold))
             else:
                 self.failures[trial.name, trial.fold] = failure or "its result was not saved"
                 monitor.failed += 1
@@ -102,15 +115,16 @@ class Standings:
     def failure_texts(self) -> list[str]:
         return [f"{name}, fold {fold}: {why}" for (name, fold), why in sorted(self.failures.items())]
 
-    def outputs(self, names: list[str], role: str) -> list[np.ndarray]:
+    def outputs(self, names: list[str]) -> list[dict[str, np.ndarray]]:
         """From each fold, those of the configuration named for it."""
-        return [getattr(self.results[name, fold], role) for fold, name in enumerate(names)]
+        return [self.results[name, fold].outputs for fold, name in enumerate(names)]
 
     def fits(self, name: str) -> list[Progress]:
         """A configuration's finished models. Folds that were pruned, or whose weights were deleted, are trained."""
         trials, problems = self.trials[name], []
         found = {trial.fold: trial.job.finished() for trial in trials}
         if left := [trial for trial in trials if not found[trial.fold]]:
+            say(*(f"{trial.job.url} is damaged, so it is fitted again." for trial in left if trial.job.is_damaged))
             run_trials(left, self.grid, self.config, lambda _, failure: problems.append(failure), lambda: None)
         fits = [fit for trial in trials if (fit := found[trial.fold] or trial.job.finished())]
         if len(fits) < len(trials):

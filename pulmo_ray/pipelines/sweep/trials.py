@@ -8,27 +8,27 @@ from typing import Any
 import numpy as np
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.documents import read_document, write_document
-from pulmo_ray.base.predictions import Classified
-from pulmo_ray.mil.fit import best_epoch, with_outputs
+from pulmo_ray.base.documents import Format, read_document, write_document
+from pulmo_ray.base.predictions import Classified, with_outputs
+from pulmo_ray.mil.fit import best_epoch
+from pulmo_ray.mil.objectives import is_read_out
 from pulmo_ray.pipelines.sweep.grid import Configuration
 from pulmo_ray.pipelines.train.folds import jobs_of
 from pulmo_ray.pipelines.train.workers import FoldJob, fit_fold
 from pulmo_ray.stats.metrics import headline
 
-FORMAT = 1
+FORMAT = Format(2, checksum_since=2)
 
 
 @dataclass(frozen=True)
 class Result:
-    """`validation` and `loss` are of the kept epoch, on validation rows; `val` and `test` are its outputs."""
+    """`validation` and `loss` are of the kept epoch, on validation rows; its `outputs` are by role."""
 
     validation: float
     loss: float
     seconds: float
     history: list[list[float]]
-    val: np.ndarray
-    test: np.ndarray
+    outputs: dict[str, np.ndarray]
 
     @property
     def rank(self) -> tuple[float, float]:
@@ -55,12 +55,19 @@ class Trial:
     def read(self) -> Result | None:
         if (facts := read_document(self.url, FORMAT)) is None:
             return None
-        return Result(val=np.array(facts.pop("val")), test=np.array(facts.pop("test")), **facts)
+        rows = {"train": self.job.task.train, "val": self.job.task.val, "test": self.job.test}
+        try:
+            outputs = {role: np.array(facts.pop(role), float) for role in rows if role in facts or role != "train"}
+            is_sound = all(len(values) == len(rows[role]) and is_read_out(values) for role, values in outputs.items())
+            numbers = {name: float(facts[name]) for name in ("validation", "loss", "seconds")}
+            return Result(**numbers, history=facts["history"], outputs=outputs) if is_sound else None
+        except (ValueError, KeyError, TypeError):
+            return None
 
     def run(self, threads: int) -> dict[str, Any]:
         started, task = time.perf_counter(), self.job.task
         progress = fit_fold(self.job, threads, self.until)
-        outputs = {role: values.numpy() for role, values in progress.part("outputs").items()}
+        outputs = progress.outputs
         found = with_outputs(task.truth.rows(task.val), outputs["val"])
         if isinstance(found, Classified):  # The fit's own loss may be weighted, and so not comparable.
             loss = float(-np.log(found.probability[found.truth].clip(1e-300)).mean())
@@ -72,8 +79,8 @@ class Trial:
         return scores
 
 
-def trials_of(configuration: Configuration, out: str) -> list[Trial]:
+def trials_of(configuration: Configuration, out: str, vouched: list[str]) -> list[Trial]:
     return [
         Trial(configuration.name, replace(job, url=storage.join(out, "trials", f"{job.key[:24]}.safetensors")))
-        for job in jobs_of(configuration.plan, out)
+        for job in jobs_of(configuration.plan, out, vouched)
     ]

@@ -1,6 +1,6 @@
 """Fit the folds that a run's folder does not hold already."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
@@ -8,9 +8,10 @@ import numpy as np
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import key_for
+from pulmo_ray.base.outcome import say
 from pulmo_ray.config.train import TrainConfig
 from pulmo_ray.encoders.weights import digest
-from pulmo_ray.mil.card import Architecture
+from pulmo_ray.mil.card import Architecture, delete_folds_from, find_card, fold_file
 from pulmo_ray.mil.fit import FoldTask
 from pulmo_ray.mil.model import Model
 from pulmo_ray.mil.objectives import BINS
@@ -35,17 +36,26 @@ def design_of(plan: Plan) -> Architecture:
     )
 
 
-def jobs_of(plan: Plan, out: str) -> list[FoldJob]:
+def vouched_weights(out: str) -> list[str]:
+    """The hashes of the weights in a run's finished model."""
+    card = find_card(storage.join(out, "model"))
+    return card.weights if card else []
+
+
+def jobs_of(plan: Plan, out: str, vouched: Collection[str] = ()) -> list[FoldJob]:
     task, design, bags, jobs = plan.task, design_of(plan), plan.features.bags, []
     if plan.released:
         Model(design).net.load_released(plan.released)
-    weights, outcomes = digest(plan.released) if plan.released else "", task.truth.frame()
+    weights = digest(plan.released) if plan.released else ""
+    outcomes = task.truth.frame().drop(columns="positive", errors="ignore")  # It plays no part in a fit.
     for fold in range(task.folds):
         train, val, test = (task.rows(fold, role) for role in ("train", "val", "test"))
         slides = [plan.features.keys[rows].tolist() for rows in (train, val, test)]
         key = key_for(fold, design, plan.options, weights, slides, outcomes.iloc[np.r_[train, val]].to_csv(index=False))
-        url = storage.join(out, "progress", f"fold_{fold}.safetensors")
-        jobs.append(FoldJob(FoldTask(fold, design, plan.options, task.truth, train, val), test, bags, url, key))
+        url = storage.join(out, "progress", fold_file(fold))
+        jobs.append(
+            FoldJob(FoldTask(fold, design, plan.options, task.truth, train, val), test, bags, url, key, vouched)
+        )
     return jobs
 
 
@@ -56,12 +66,13 @@ def placed(plan: Plan, device: str) -> Callable[[FoldJob], FoldJob]:
 
 
 def fit_folds(plan: Plan, config: TrainConfig) -> list[Progress]:
-    jobs = jobs_of(plan, config.out)
-    storage.require_writable(config.out)
+    jobs = jobs_of(plan, config.out, vouched_weights(config.out))
     earlier = [job.finished() for job in jobs]
     if left := [job for job, done in zip(jobs, earlier, strict=True) if not done]:
+        say(*(f"{job.url} is damaged, so fold {job.task.fold} is fitted again." for job in left if job.is_damaged))
         with ray_session(config.address):
             _fit(left, plan, config)
+    delete_folds_from(storage.join(config.out, "progress"), len(jobs))
     return [progress for job, done in zip(jobs, earlier, strict=True) if (progress := done or job.finished())]
 
 

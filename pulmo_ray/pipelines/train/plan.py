@@ -7,21 +7,27 @@ from typing import Any
 
 import numpy as np
 
+from pulmo_ray.base import storage
 from pulmo_ray.base.documents import key_for
 from pulmo_ray.base.errors import InputError, many, some
-from pulmo_ray.base.predictions import Classified, Predictions, Survival, positive_class
+from pulmo_ray.base.predictions import Predictions, positive_class
 from pulmo_ray.base.records import Recipe, ShardInfo
+from pulmo_ray.base.spelling import key_of
 from pulmo_ray.base.storage import File
-from pulmo_ray.cohort.cohort import Cohort, build_cohort
-from pulmo_ray.cohort.exposure import TRANSDUCTIVE, is_transductive
+from pulmo_ray.cohort.cohort import Cohort, blank_predictions, build_cohort, describe_outcome
+from pulmo_ray.cohort.exposure import TRANSDUCTIVE, is_transductive, public_pretraining_notes
+from pulmo_ray.cohort.overlap import Contents, Roster, contents_of, find_overlap
 from pulmo_ray.config.train import FitOptions, TaskOptions, TrainConfig
 from pulmo_ray.encoders.resolve import store_name
-from pulmo_ray.features.bags import Bags, usable_shards
+from pulmo_ray.features.bags import Bags, slide_contents, usable_shards
 from pulmo_ray.features.provenance import read_provenance
 from pulmo_ray.features.shard import read_width
 from pulmo_ray.features.store import Store
+from pulmo_ray.mil.card import find_card
 from pulmo_ray.mil.registry import AGGREGATORS, find_aggregator, parse_settings
-from pulmo_ray.pipelines.stores import select_shards
+from pulmo_ray.pipelines.stores import archives_of, select_shards
+
+COHORT_FILES = ("predictions.csv", "metrics.csv", "splits.csv", "unmatched.csv", "notes.txt")
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Features:
 
     infos: list[list[ShardInfo]]
     files: list[list[File]]
+    contents: Contents
     width: int
     folder: str | None
     transductive: bool
@@ -60,6 +67,7 @@ class Task:
     truth: Predictions
     features: dict[str, Features]
     positive: str | None
+    description: list[str]
     notes: list[str]
 
     @cached_property
@@ -112,7 +120,12 @@ def plan_task(config: TaskOptions, shards: dict[str, dict[str, File]], split_as:
         infos[encoder], remarks = usable_shards(store, encoder, files)
         notes += remarks
     first, *others = infos.values()
-    common = {name: info.fingerprint for name, info in first.items() if all(name in other for other in others)}
+    contents = {encoder: slide_contents(shards[encoder], own) for encoder, own in infos.items()}
+    common = {
+        name: set[str]().union(*(own[name] for own in contents.values()))
+        for name in first
+        if all(name in other for other in others)
+    }
     if not common:
         raise InputError(f"In {store.url}, no slide has features of all of {some(infos)}. Choose with --encoder.")
     if partial := sorted(set().union(*infos.values()) - common.keys()):
@@ -122,28 +135,34 @@ def plan_task(config: TaskOptions, shards: dict[str, dict[str, File]], split_as:
     tested = cohort.samples.loc[cohort.splits.loc[cohort.splits["role"] == "test", "sample"].unique()]
     features = {}
     for encoder, own in infos.items():
-        origin = read_provenance(store, next(iter(own.values())).recipe)
-        contents = {name: info.fingerprint for name, info in own.items()}
+        recipe = next(iter(own.values())).recipe
+        origin = read_provenance(store, recipe)
+        notes += public_pretraining_notes(tested, encoder, archives_of(recipe, origin))
         features[encoder] = Features(
             [[own[name] for name in names] for names in bags],
             [[shards[encoder][name] for name in names] for names in bags],
+            contents[encoder],
             read_width(shards[encoder][bags[0][0]].url),
             origin.folder,
-            is_transductive(tested, config, contents, origin.seen, encoder),
+            is_transductive(tested, config, contents[encoder], origin.seen, encoder),
             config.cache_gb,
         )
     notes += cohort.notes + [f"{TRANSDUCTIVE} ({name})" for name, found in features.items() if found.transductive]
-    return Task(cohort, _truth(cohort), features, positive_class(cohort.classes, config.positive), notes)
+    positive = positive_class(cohort.classes, config.positive)
+    truth = blank_predictions(cohort.samples, cohort.classes, positive)
+    return Task(cohort, truth, features, positive, describe_outcome(cohort.samples, config, positive), notes)
 
 
-def _truth(cohort: Cohort) -> Predictions:
-    """The outcomes, as predictions that say nothing yet."""
-    samples, count = cohort.samples, len(cohort.samples)
-    ids = samples["sample_id"].to_numpy(object), samples["patient_id"].to_numpy(object), np.zeros(count, int)
-    if not cohort.classes:
-        return Survival(*ids, samples["time"].to_numpy(float), samples["event"].to_numpy() == 1, np.zeros(count))
-    labels = samples["label"].map(cohort.classes.index).to_numpy(int)
-    return Classified(*ids, cohort.classes, labels, np.zeros((count, len(cohort.classes))))
+def require_same_task(task: Task, config: TaskOptions) -> None:
+    """Refuse to replace a model of another outcome, or of other patients altogether."""
+    if (card := find_card(storage.join(config.out, "model"))) is None:
+        return
+    earlier = card.labelling.get("target") or card.labelling.get("time") or "another task"
+    if key_of(earlier) != key_of(config.target or config.time or "") or bool(card.classes) != bool(config.target):
+        raise InputError(f"{config.out} holds a model of {earlier}, which would be lost. Use another --out.")
+    contents = contents_of(task.cohort.samples, next(iter(task.features.values())).contents)
+    if not find_overlap(Roster(card.patients, card.fingerprints, card.salt), task.truth.patient, contents).describe():
+        raise InputError(f"{config.out} holds a model of other patients, which would be lost. Use another --out.")
 
 
 def misfit(aggregator: str, features: Features) -> str | None:

@@ -1,7 +1,7 @@
 """One fold's fit, as a Ray task or on a group of Ray Train workers."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,7 @@ import torch
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.devices import prepare_process
+from pulmo_ray.base.states import unpack_state
 from pulmo_ray.features.bags import Bags
 from pulmo_ray.mil.fit import Fit, FoldTask
 from pulmo_ray.mil.progress import Progress
@@ -30,13 +31,17 @@ _WORKER_START_S = 4
 
 @dataclass(frozen=True)
 class FoldJob:
-    """Progress is kept at `url`, which the `home` node can reach, under a `key` of all that decides the result."""
+    """Progress is kept at `url`, which the `home` node can reach, under a `key` of all that decides the result.
+
+    `vouched` has the hashes of weights that are known to be sound, for progress that has no checksum of its own.
+    """
 
     task: FoldTask
     test: np.ndarray
     bags: Bags
     url: str
     key: str
+    vouched: Collection[str] = ()
     device: str = "cpu"
     home: str | None = None
     released: Shipment | None = None
@@ -49,8 +54,17 @@ class FoldJob:
         with unwrapped():
             return ray.get(ray.remote(**on_node(self.home))(lambda: call(*arguments)).remote())
 
-    def load(self) -> Progress | None:
+    def read(self) -> Progress | None:
         return Progress.from_bytes(self.at_home(storage.read_if_there, self.url), self.key, self.url)
+
+    def load(self) -> Progress | None:
+        """The progress so far, if it can be trusted."""
+        progress = self.read()
+        return progress if progress and progress.is_sound(self.vouched) else None
+
+    @property
+    def is_damaged(self) -> bool:
+        return bool(data := storage.read_if_there(self.url)) and unpack_state(data, self.url) is None
 
     def finished(self) -> Progress | None:
         progress = self.load()
@@ -76,6 +90,8 @@ def fit_fold(job: FoldJob, threads: int, until: int | None = None) -> Progress:
         fit = Fit(job.task, job.bags, job.device, released)
     history = fit.run(progress, save, until)
     scored = {"val": job.task.val, "test": job.test}
+    if job.task.design.task == "survival":  # Its threshold is a median over these rows too.
+        scored["train"] = job.task.train
     outputs = {role: torch.from_numpy(fit.model.read_out(fit.logits(rows))) for role, rows in scored.items()}
     result = Progress.from_parts(history, model=fit.model.state_dict(), outputs=outputs)
     if fit.rank == 0 and save:

@@ -1,0 +1,98 @@
+"""The one decision rule: from a model's outputs to its calls.
+
+Each fold's model has a scale of its own, so each gets its own rule, from rows that it never tests. The ensemble's
+output is the mean of the folds' outputs, and so its threshold is the mean of their thresholds.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import expit, logit, ndtr
+
+from pulmo_ray.base.predictions import Classified, Predictions, Survival, likeliest
+from pulmo_ray.base.records import DecisionRule
+from pulmo_ray.stats.operating import triage
+
+REVIEW = "review"
+_CANDIDATES = 201
+
+
+def _log_odds(probability: np.ndarray | float) -> np.ndarray:
+    return logit(np.clip(probability, 1e-15, 1 - 1e-15))
+
+
+def smoothed_youden(is_class: np.ndarray, probability: np.ndarray) -> float:
+    """Find the threshold with the best sensitivity + specificity, once each score is blurred by a normal kernel.
+
+    On a few validation patients the plain maximum jumps from case to case. This one lies between the classes' means.
+    """
+    if is_class.all() or not is_class.any():
+        return 0.5
+    scores = _log_odds(probability)
+    ours, others = scores[is_class], scores[~is_class]
+    spread = np.sqrt((ours.var() * len(ours) + others.var() * len(others)) / len(scores))
+    width = spread * len(scores) ** -0.2 + 1e-9
+    candidates = np.linspace(others.mean(), ours.mean(), _CANDIDATES)
+    gain = np.array([ndtr((ours - at) / width).mean() - ndtr((others - at) / width).mean() for at in candidates])
+    if ours.mean() < others.mean():  # The model is the wrong way round here, and is cut where it separates most.
+        gain = -gain
+    return float(expit(np.median(candidates[gain >= gain.max() - 1e-9])))
+
+
+def fit_fold_rule(validation: Predictions, training_outputs: np.ndarray | None = None) -> DecisionRule:
+    """Fit one fold's rule. A median needs no outcomes, so for survival the training rows can steady it."""
+    if isinstance(validation, Survival):
+        risks = validation.risk if training_outputs is None else np.r_[validation.risk, training_outputs]
+        return DecisionRule(thresholds={"risk": 0.0}, risk_offset=float(np.median(risks)))
+    assert isinstance(validation, Classified)
+    if (index := validation.positive_index) is None:
+        return DecisionRule()
+    threshold = smoothed_youden(validation.label == index, validation.probability[:, index])
+    return DecisionRule(thresholds={validation.classes[index]: threshold})
+
+
+def ensemble_rule(folds: Sequence[DecisionRule]) -> DecisionRule:
+    thresholds = {name: float(np.mean([rule.thresholds[name] for rule in folds])) for name in folds[0].thresholds}
+    return DecisionRule(thresholds=thresholds, risk_offset=float(np.mean([rule.risk_offset for rule in folds])))
+
+
+def fit_triage(validation: Classified, ppv: float) -> dict[str, float]:
+    """Find, for each class, the probability from which the mean of these folds' models surely meets a PPV.
+
+    The folds' rows are pooled as margins over each fold's own Youden threshold, in log odds. The margin that meets
+    the bar is then added to the mean of those thresholds.
+    """
+    folds, fold_of = np.unique(validation.fold, return_inverse=True)
+    centres = np.empty((len(folds), len(validation.classes)))
+    for fold, index in np.ndindex(centres.shape):
+        rows = fold_of == fold
+        centres[fold, index] = smoothed_youden(validation.label[rows] == index, validation.probability[rows, index])
+    margins = replace(validation, probability=_log_odds(validation.probability) - _log_odds(centres)[fold_of])
+    least = triage(margins, {"ppv": ppv})["threshold"].to_numpy(float)
+    thresholds = expit(_log_odds(centres.mean(axis=0)) + least)
+    return {name: float(at) for name, at in zip(validation.classes, thresholds, strict=True) if np.isfinite(at)}
+
+
+def _likeliest_reaching(classes: tuple[str, ...], probability: np.ndarray, thresholds: dict[str, float]) -> np.ndarray:
+    """Each row's likeliest class among those that reach their thresholds, or -1."""
+    reached = probability >= [thresholds.get(name, np.inf) for name in classes]
+    return np.where(reached.any(axis=1), np.where(reached, probability, -1).argmax(axis=1), -1)
+
+
+def triage_calls(classes: tuple[str, ...], probability: np.ndarray, rule: DecisionRule) -> np.ndarray:
+    return np.array([*classes, REVIEW], object)[_likeliest_reaching(classes, probability, rule.triage)]
+
+
+def decide(found: Predictions, rule: DecisionRule) -> Predictions:
+    """Add the rule's calls to a model's raw outputs. Risks are centred, so that high risk is above 0."""
+    if isinstance(found, Survival):
+        risk, threshold = found.risk - rule.risk_offset, rule.thresholds.get("risk")
+        return replace(found, risk=risk, call=None if threshold is None else risk > threshold)
+    assert isinstance(found, Classified)
+    index = found.positive_index
+    if index is not None and (threshold := rule.thresholds.get(found.classes[index])) is not None:
+        call = np.where(found.probability[:, index] >= threshold, index, 1 - index)
+        return replace(found, call=call, threshold=np.full(len(found), threshold))
+    reaching = _likeliest_reaching(found.classes, found.probability, rule.thresholds)
+    return replace(found, call=np.where(reaching >= 0, reaching, likeliest(found.classes, found.probability)))
