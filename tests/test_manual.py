@@ -43,7 +43,7 @@ def make_inputs(tiny):
         rows = read_csv(Path(made, "labels.csv")).assign(diagnosis=lambda r: r["pattern"], months=lambda r: r["age"])
         rows.assign(died=1).to_csv(table, index=False) if seed else rows.assign(died=1).to_excel(table, index=False)
     shutil.copytree("new", "archive")
-    Path("tested.csv").write_text("patient_id\nG000\n")
+    Path("tested.csv").write_text("patient_id\nH000\n")
     Path("study.yaml").write_text(blocks("yaml")[0])
     shutil.copytree(tiny, "tiny")
     save_timm_folder(Path("other"), seed=1)

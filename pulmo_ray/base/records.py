@@ -120,6 +120,8 @@ class ShardInfo(Origin):
     precision: str | None = None
     # Other hashes by which the slide is known: of its features, and of the file that exported features came from.
     aliases: tuple[str, ...] = Field((), exclude=True)
+    # Where the slide was, so that a changed slide can be told from a namesake without the ledger.
+    source: str = Field("", exclude=True)
 
     @property
     def origin(self) -> Origin:

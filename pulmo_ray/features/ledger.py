@@ -3,6 +3,7 @@
 The shards are the truth. A ledger that is behind them, or lost, is made good from their footers.
 """
 
+from dataclasses import replace
 from typing import Literal
 
 from pulmo_ray.base import storage
@@ -107,7 +108,9 @@ class Ledger:
                 remedy = f"Use the same settings, or another {other}."
                 recipe.require_same(info.recipe, storage.parent(shards[name].url), remedy)
                 entry = Entry(status="done") if is_sound else Entry(status="failed", reason=_UNCONFIRMED)
-                self.entries[name] = entry.model_copy(update={"shard": Published.of(info, shards[name].size)})
+                self.entries[name] = entry.model_copy(
+                    update={"shard": Published.of(info, shards[name].size), "attempt": Attempt(path=info.source)}
+                )
         self._seen = dict(entries)
 
     def has_settled(self, slide_id: str, attempt: Attempt) -> bool:
@@ -124,10 +127,10 @@ class Ledger:
         entry = self.entries.get(slide_id)
         if entry is None or entry.shard is None or entry.attempt.path == attempt.path:
             return
-        if entry.attempt.path and entry.status == "failed":  # A sound copy may take the place of a file that failed.
+        if entry.attempt.stamp and entry.status == "failed":  # A sound copy may take the place of a file that failed.
             return
         if fingerprint is None:
-            is_another = bool(entry.attempt.path) and attempt.bytes != entry.attempt.bytes
+            is_another = entry.attempt.bytes not in (0, attempt.bytes)
         else:
             is_another = fingerprint != entry.shard.origin.fingerprint
         if is_another:
@@ -139,6 +142,7 @@ class Ledger:
 
     def publish(self, shard: Shard, attempt: Attempt) -> None:
         self.refuse_namesake(shard.info.slide_id, attempt, shard.info.fingerprint)
+        shard = replace(shard, info=shard.info.model_copy(update={"source": attempt.path}))
         size = write_shard(self.store.shard_url(self.encoder, shard.info.slide_id), shard)
         self.entries[shard.info.slide_id] = Entry(status="done", attempt=attempt, shard=Published.of(shard.info, size))
 
@@ -150,7 +154,7 @@ class Ledger:
             self.refuse_namesake(slide_id, entry.attempt, fingerprint or "")
         elif earlier and entry.status == "failed" and before.attempt.path != entry.attempt.path:
             # This file is not known to be the shard's slide, so it must not gain the right to replace the shard.
-            entry = entry.model_copy(update={"attempt": Attempt()})
+            entry = entry.model_copy(update={"attempt": Attempt(path=before.attempt.path)})
         if earlier and entry.status == "empty":
             storage.delete(self.store.shard_url(self.encoder, slide_id))
             earlier = None

@@ -1,6 +1,7 @@
 """One slide's features as one Parquet file."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from pulmo_ray.base.records import ShardInfo
 
 FORMAT = Format(1)
 SUFFIX = ".parquet"
-_ALIASES = b"pulmo.aliases"
+_ALIASES, _SOURCE = b"pulmo.aliases", b"pulmo.source"
 _ROW_GROUP_BYTES = 32 * 2**20
 _FOOTER_GUESS = 2**16
 
@@ -51,9 +52,11 @@ def write_shard(url: str, shard: Shard) -> int:
         "embedding": pa.FixedSizeListArray.from_arrays(pa.array(np.ravel(shard.embeddings)), type=vector),
     }
     aliases = dict.fromkeys([digest_of(shard.embeddings), *shard.info.aliases])
+    source = os.fsencode(shard.info.source)
+    metadata = {b"pulmo": shard.info.model_dump_json(), _ALIASES: " ".join(aliases), _SOURCE: source}
     sink = pa.BufferOutputStream()
     pq.write_table(
-        pa.table(columns, metadata={"pulmo": shard.info.model_dump_json(), _ALIASES: " ".join(aliases)}),
+        pa.table(columns, metadata=metadata),
         sink,
         compression="none",
         use_dictionary=["slide_id"],
@@ -76,7 +79,8 @@ def _reading(url: str) -> Iterator[None]:
 
 def _info(schema: pa.Schema, url: str) -> ShardInfo:
     aliases = schema.metadata.get(_ALIASES, b"").decode().split()
-    info = ShardInfo(**FORMAT.decode(schema.metadata[b"pulmo"], url), aliases=aliases)
+    source = os.fsdecode(schema.metadata.get(_SOURCE, b""))
+    info = ShardInfo(**FORMAT.decode(schema.metadata[b"pulmo"], url), aliases=aliases, source=source)
     if base_name(url) != info.slide_id + SUFFIX:
         raise ValueError(f"it holds the features of '{info.slide_id}'")
     return info

@@ -57,11 +57,15 @@ def hazard_ratio(patients: pd.DataFrame) -> tuple[float, float, float]:
 def hazard_ratio_text(value: float, low: float, high: float) -> str:
     if np.isnan(value):
         return "No hazard ratio: it needs events in both risk groups."
-    direction = "sooner" if value > 1 else "later, which is the wrong way round"
-    return (
-        f"Hazard ratio of high against low risk {value:.2f} (95% CI {low:.2f} to {high:.2f}): "
-        f"the high-risk group has its events {direction}."
-    )
+    if low > 1:
+        direction = "the high-risk group has its events sooner"
+    elif high < 1:
+        direction = "the high-risk group has its events later, which is the wrong way round"
+    else:
+        direction = "the groups do not clearly differ" + (
+            ", and the estimate points the wrong way" if value < 1 else ""
+        )
+    return f"Hazard ratio of high against low risk {value:.2f} (95% CI {low:.2f} to {high:.2f}): {direction}."
 
 
 def risk_groups_text(found: Survival) -> str:

@@ -106,7 +106,7 @@ def test_a_marker_in_the_far_corner_of_an_offset_slide(predict, run, tiny, tmp_p
     state["centre"], state["gain"] = embeddings[0].clone(), torch.ones(32)
     state["net.feature.0.weight"][0] = embeddings[-1] - embeddings[0]
     state["net.attention.0.weight"][0, 0] = state["net.attention.2.weight"][0, 0] = 3
-    write_folder(str(tmp_path / "model"), [save(state)], **card.model_dump(exclude={"weights"}))
+    write_folder(str(tmp_path / "model"), [save(state)], **card.model_dump(exclude={"weights", "fold_rules"}))
     predict(slide, model=tmp_path / "model")
 
     tiles = json.loads((tmp_path / "out/heatmaps/a.geojson").read_text())["features"]

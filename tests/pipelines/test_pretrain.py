@@ -118,7 +118,7 @@ def test_bad_input_is_refused_before_ray_starts(cohort, tiny, pulmo, tmp_path, m
     start = "pretrain", cohort / "slides", "--steps", 1, "--out", tmp_path / "out", "--encoder"
     assert "convolutional" in pulmo(*start, "resnet50", "--weights", tiny / "model.safetensors", status=2).err
     assert "32 tiles, too few for one batch of 384" in pulmo(*start, tiny, "--tiles-per-slide", 2, status=2).err
-    (tmp_path / "others.csv").write_text("patient_id\nG00\n")
+    (tmp_path / "others.csv").write_text("patient_id\nG77\n")
     assert "matches no slide" in pulmo(*start, tiny, "--exclude", tmp_path / "others.csv", status=2).err
 
 
