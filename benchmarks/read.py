@@ -70,10 +70,11 @@ def main() -> None:
     parser.add_argument("--slides", type=Path, help="a folder of JPEG .svs files; default: generated")
     options = EncodeOptions.parse({"slides": slide_folder(parser.parse_args().slides)})
     prepare_process(1)
-    work = []
+    work, started = [], time.process_time()
     for source in find_slides(options)[0][:3]:
         with opened(source, options.tissue, options.cache_gb) as slide:
             work.append((source.url, slide.grid(*tile_geometry(slide.slide, slide.scale[0], 128, 224))))
+    print(f"Opening a slide and finding its tissue: {1000 * (time.process_time() - started) / len(work):.0f} ms.")
 
     print_row("Reader", "Tiles per CPU-second", "pulmo is faster by")
     rates = []

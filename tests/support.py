@@ -73,6 +73,17 @@ def open_one(path, **options):
     return opened(find_slides(config)[0][0], config.tissue, config.cache_gb)
 
 
+def masks_of(path, **options):
+    with open_one(path, **options) as opened:
+        return opened.masks
+
+
+def corners_of(path, **options):
+    with open_one(path, **options) as opened:
+        grid = opened.grid(256, 0)
+    return set(zip(grid.x.tolist(), grid.y.tolist(), strict=True))
+
+
 def save_timm_folder(folder, seed):
     import timm
     import torch

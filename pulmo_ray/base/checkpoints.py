@@ -15,6 +15,10 @@ from pulmo_ray.base.errors import InputError, some
 _SCALAR = np.float64(0).__reduce__()[0]
 _INERT: list[Any] = [argparse.Namespace, np.dtype, np.dtypes.Float64DType, _SCALAR]
 _INERT += [(_SCALAR, "numpy.core.multiarray.scalar")]
+# TRIDENT's .pt files hold a NumPy array. Without the object dtype, an array can hold only numbers.
+_REBUILD = np.zeros(0).__reduce__()[0]
+_INERT += [np.ndarray, _REBUILD, (_REBUILD, "numpy.core.multiarray._reconstruct")]
+_INERT += [np.dtypes.Float16DType, np.dtypes.Float32DType]
 
 
 def unpickle(file: Path | IO[bytes]) -> Any:

@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+TRIES = 3
+CRASHED = f"its worker crashed {TRIES} times while on this slide (a fault in a decoder, or too little memory)"
+
 
 class PulmoError(Exception):
     """A failure that is reported as one message, without a traceback."""

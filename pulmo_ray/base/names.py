@@ -4,9 +4,12 @@ import os
 from collections.abc import Sequence
 from itertools import takewhile
 
+# Slides that no reader takes. They are listed, so that each is named and none is passed over.
+UNSUPPORTED_SUFFIXES = (".vsi", ".isyntax", ".i2syntax", ".nd2", ".lif", ".zvi", ".tmap", ".mds", ".mdsx", ".jp2")
 SLIDE_SUFFIXES = (
     *(".ome.tiff", ".ome.tif", ".ome.btf", ".svs", ".tiff", ".tif", ".btf"),
     *(".ndpi", ".mrxs", ".scn", ".bif", ".svslide", ".dcm", ".kfb", ".sdpc"),
+    *(".qptiff", ".czi", ".vms", ".vmu", ".avs", *UNSUPPORTED_SUFFIXES),
 )
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 PATH_COLUMNS = ("path", "wsi", "image_path", "slide_path", "file", "filename")

@@ -27,13 +27,21 @@ class Transform(Record):
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
 
 
-class TissueSettings(Record):
-    """`method` changes whenever the same slide and settings would give another mask."""
+# It rises whenever the same slide and settings may give other tiles.
+TISSUE_METHOD = 2
 
-    method: int = 1
+
+class TissueSettings(Record):
+    """`method` is the version of the tissue finder. It is recorded, but features of two versions may be mixed."""
+
+    method: int = TISSUE_METHOD
     min_tissue: float
     max_hole_um: float
     keep_ink: bool
+
+    @property
+    def unversioned(self) -> "TissueSettings":
+        return self.model_copy(update={"method": 1})
 
 
 class Recipe(Record):
@@ -57,14 +65,31 @@ class Recipe(Record):
             raise ValueError(f"'{encoder}' cannot name a folder")
         return encoder
 
+    @property
+    def unversioned(self) -> "Recipe":
+        """The recipe as it is compared: without the version of the tissue finder."""
+        return self.model_copy(update={"tissue": self.tissue and self.tissue.unversioned})
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether the features were imported without word of the weights that made them."""
+        return bool(self.imported_from) and not self.weights
+
     def require_same(self, other: "Recipe", where: str, remedy: str) -> None:
         """Refuse to mix features: `other`, found at `where`, must have been made in the same way."""
-        if self != other:
-            ours, theirs = self.model_dump(), other.model_dump()
+        if self != other and self.unversioned != other.unversioned:
+            ours, theirs = self.unversioned.model_dump(), other.unversioned.model_dump()
             # Between imported and extracted features every field differs, and the origin says it all.
             fields = ["imported_from"] if self.imported_from != other.imported_from else list(ours)
             changes = "; ".join(text for name in fields for text in _differences(name, ours[name], theirs[name]))
             raise InputError(f"{where} holds features of another recipe: {changes}. {remedy}")
+
+
+def with_tile_size_of(known: Recipe, imported: Recipe) -> Recipe:
+    """Give imported features a known tile size that is within 5% of theirs, which a rounded magnification gave."""
+    if imported.is_unknown and known.tile_um and imported.tile_um and abs(imported.tile_um / known.tile_um - 1) <= 0.05:
+        return imported.model_copy(update={"tile_um": known.tile_um})
+    return imported
 
 
 def _differences(name: str, ours: Any, theirs: Any) -> Iterator[str]:
@@ -91,6 +116,10 @@ class DecisionRule(Record):
     thresholds: dict[str, FiniteFloat] = {}
     triage: dict[str, Probability] = {}
     risk_offset: FiniteFloat = 0.0
+
+
+# From this share of ink in a slide's ink and tissue, it counts as marked.
+INKED = 0.01
 
 
 class Origin(Record):

@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 
 from pulmo_ray.base.errors import many, some
+from pulmo_ray.base.records import INKED
 from pulmo_ray.cohort.labels import read_labels, site_of
 from pulmo_ray.cohort.samples import conflicts, match_slides, namesakes
 from pulmo_ray.config.cohort import LabelOptions
 
 # Cramér's V from which a model may well learn the source in place of the label.
 _STRONG, _SIGNIFICANT, _SHUFFLES = 0.3, 0.01, 999
-INKED = 0.01
 
 
 class LabelCheck:

@@ -1,5 +1,7 @@
 """Options of the verbs that move features in and out of a store."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from pulmo_ray.config.options import Location, Options
@@ -22,3 +24,6 @@ class ExportConfig(Options):
     store: Location = Field(description="The feature store.")
     out: Location = Field(description="Folder for features_<encoder>/<slide_id>.h5.")
     encoder: str | None = Field(None, description="The encoder to export. Default: all of them.")
+    layout: Literal["trident", "clam"] = Field(
+        "trident", description="clam writes pt_files/ and h5_files/ in each encoder's folder, for CLAM to train on."
+    )

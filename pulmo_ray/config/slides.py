@@ -22,6 +22,10 @@ class SlideOptions(ClusterOptions, CacheOptions):
     masks: Location | None = Field(
         None, description="Folder of <slide_id>.png or .geojson masks that replace tissue finding for those slides."
     )
+    mask_origin: Literal["auto", "bounds", "slide"] = Field(
+        "auto",
+        description="Corner from which GeoJSON masks count. auto: QuPath's from the bounds, TRIDENT's from the slide.",
+    )
 
 
 class TilingOptions(Options):
@@ -35,7 +39,7 @@ class TilingOptions(Options):
     max_hole_um: float = Field(
         200, ge=0, description="Enclosed air spaces up to this diameter count as tissue. 0 leaves them out."
     )
-    keep_ink: bool = Field(False, description="Do not look for pen marks. For stains that are blue or green.")
+    keep_ink: bool = Field(False, description="Do not look for pen marks.")
 
     @model_validator(mode="after")
     def _one_tile_size(self) -> Self:

@@ -29,7 +29,7 @@ VERBS = [
     Verb("pretrain", "pretrain", PretrainConfig, "Adapt a ViT encoder to your slides, with LoRA and DINO."),
     Verb("extract", "extract", ExtractConfig, "Encode the tissue of slides into a feature store."),
     Verb("import", "import_features", ImportConfig, "Bring features from other tools into a store."),
-    Verb("export", "export_features", ExportConfig, "Write a store as the h5 files of TRIDENT and CLAM."),
+    Verb("export", "export_features", ExportConfig, "Write a store as the files of TRIDENT or CLAM."),
     Verb("train", "train", TrainConfig, "Cross-validate a slide-level model on a feature store."),
     Verb("sweep", "sweep", SweepConfig, "Cross-validate encoders × aggregators, and choose among them honestly."),
     Verb("predict", "predict", PredictConfig, "Run frozen models on new slides, and draw where they looked."),

@@ -1,14 +1,15 @@
-"""A shard as the h5 file of TRIDENT and CLAM."""
+"""A shard as the files of TRIDENT and CLAM."""
 
 import io
 
 import h5py
 import numpy as np
 
-from pulmo_ray.features.shard import Shard
+from pulmo_ray.features.shard import Shard, digest_of
 
 # The attribute by which a slide that is exported and imported again is still known.
 EXPORTED_FROM = "pulmo_fingerprints"
+RECIPE = "pulmo_recipe"
 
 
 def as_h5(shard: Shard) -> bytes:
@@ -16,7 +17,10 @@ def as_h5(shard: Shard) -> bytes:
     info, buffer = shard.info, io.BytesIO()
     with h5py.File(buffer, "w") as h5:
         h5.attrs["written_by"] = "pulmo_ray"
-        h5.attrs[EXPORTED_FROM] = " ".join([info.fingerprint, *info.aliases])
+        h5.attrs[EXPORTED_FROM] = " ".join(
+            dict.fromkeys([info.fingerprint, digest_of(shard.embeddings), *info.aliases])
+        )
+        h5.attrs[RECIPE] = info.recipe.model_dump_json()
         features = h5.create_dataset("features", data=shard.embeddings.astype(np.float32))
         features.attrs.update(name=info.slide_id, encoder=info.recipe.encoder)
         if shard.corners is not None:
@@ -38,3 +42,15 @@ def as_h5(shard: Shard) -> bytes:
             coords = h5.create_dataset("coords", data=shard.corners)
             coords.attrs.update({key: value for key, value in attributes.items() if value is not None})
     return buffer.getvalue()
+
+
+def as_pt(shard: Shard) -> bytes:
+    """The bare tensor that CLAM trains on."""
+    import torch
+
+    torch.save(torch.from_numpy(shard.embeddings.astype(np.float32)), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+# For each layout, a slide's files below its encoder's folder.
+LAYOUTS = {"trident": {"{}.h5": as_h5}, "clam": {"h5_files/{}.h5": as_h5, "pt_files/{}.pt": as_pt}}

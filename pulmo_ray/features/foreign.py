@@ -15,9 +15,10 @@ from pulmo_ray.base.names import base_name, slide_id_of
 from pulmo_ray.base.records import Recipe, ShardInfo
 from pulmo_ray.base.spelling import key_of
 from pulmo_ray.base.storage import File
-from pulmo_ray.features.export import EXPORTED_FROM
+from pulmo_ray.features.export import EXPORTED_FROM, RECIPE
 from pulmo_ray.features.shard import Shard, digest_of
 
+MAX_BYTES, _MOST_COMPRESSION = 8 * 2**30, 1000
 _NOT_FEATURES = ("slide_features", "masks", "stitches")
 
 
@@ -99,19 +100,27 @@ def _read(slide: ForeignSlide, encoder: str, mpp: float | None) -> Shard:
             found |= h5.attrs
             for name in ("coords", "features", "feats"):
                 if isinstance(h5.get(name), h5py.Dataset):
-                    found |= {**h5[name].attrs, name: h5[name][()]}
+                    found |= {**h5[name].attrs, name: _values(h5[name], file)}
     features = found.get("features", found.get("feats"))
     if features is None:
         features = _tensor(slide)
+    if features.ndim == 3 and len(features) == 1:  # Saved as a batch of one slide.
+        features = features[0]
     if features.ndim != 2 and features.size:
         raise SlideError(f"features of shape {features.shape}: one row per tile is needed, not a slide's embedding")
     with np.errstate(over="ignore"):
         embeddings = features.astype(np.float16).reshape(len(features), -1 if features.size else 0)
     if not np.isfinite(embeddings).all():
         raise SlideError("some features are NaN, infinite, or beyond the range of float16")
+    if np.abs(features).max(initial=0) and np.abs(embeddings).max() < np.finfo(np.float16).smallest_normal:
+        raise SlideError("its features are so small that they round to nothing in float16. Scale them up")
 
     corners = found.get("coords") if len(embeddings) else None
-    if corners is not None and (corners.ndim != 2 or len(corners) != len(embeddings)):
+    if corners is not None and corners.ndim == 3 and len(corners) == 1:
+        corners = corners[0]
+    if corners is not None and (corners.ndim != 2 or corners.shape[1] < 2 or not np.isfinite(corners).all()):
+        raise SlideError(f"coords of shape {corners.shape}: a finite x and y are needed for each tile")
+    if corners is not None and len(corners) != len(embeddings):
         raise SlideError(f"{len(embeddings)} rows of features, but {len(corners)} of coordinates")
     tile_px, tile_um = _number(found, "patch_size_level0"), None
     if tile_px is None and (size := _number(found, "patch_size")) and "downsample" in found:
@@ -120,6 +129,7 @@ def _read(slide: ForeignSlide, encoder: str, mpp: float | None) -> Shard:
         tile_px = _number(found, "patch_size")
     if (power := _number(found, "target_magnification")) and (size := _number(found, "patch_size")):
         tile_um = 10 * size / power  # Nominal: 20x is 0.5 µm/px.
+    mpp = mpp or _number(found, "mpp")
     if corners is not None:
         order = np.lexsort(corners[:, :2].T)
         corners, embeddings = corners[order, :2], embeddings[order]
@@ -133,13 +143,17 @@ def _read(slide: ForeignSlide, encoder: str, mpp: float | None) -> Shard:
     origin = " ".join(str(found[key]) for key in ("encoder", "extractor") if found.get(key, "None") != "None")
     if not origin and slide.tensor and (folders := slide.tensor.url.split("/")[-3:-1])[0] == "pt_files":
         origin = folders[1]  # PrePATH names the encoder only there.
+    digest, aliases = digest_of(embeddings), re.findall("[0-9a-f]{64}", str(found.get(EXPORTED_FROM, "")))
+    recipe = Recipe(
+        encoder=encoder, tile_um=tile_um, imported_from=origin or "unknown", imported_width=embeddings.shape[1]
+    )
+    if RECIPE in found:
+        recipe = _exported_recipe(Recipe.model_validate_json(found[RECIPE]), recipe, is_unchanged=digest in aliases)
     info = ShardInfo(
         slide_id=slide.slide_id,
-        fingerprint=digest_of(embeddings),
-        aliases=re.findall("[0-9a-f]{64}", str(found.get(EXPORTED_FROM, ""))),
-        recipe=Recipe(
-            encoder=encoder, tile_um=tile_um, imported_from=origin or "unknown", imported_width=embeddings.shape[1]
-        ),
+        fingerprint=digest,
+        aliases=aliases,
+        recipe=recipe,
         tiles=len(embeddings),
         mpp=mpp,
         tile_px=round(tile_px) if tile_px else None,
@@ -148,6 +162,24 @@ def _read(slide: ForeignSlide, encoder: str, mpp: float | None) -> Shard:
         reader="import",
     )
     return Shard(info, embeddings, corners, None)
+
+
+def _values(dataset: h5py.Dataset, file: File) -> np.ndarray:
+    """Read a dataset, unless it claims more than its file can hold, or than any slide has."""
+    if dataset.nbytes > min(max(_MOST_COMPRESSION * file.size, 2**24), MAX_BYTES):
+        raise SlideError(
+            f"{base_name(file.url)} has {file.size:,} bytes, and declares a table of shape {dataset.shape}. That is "
+            f"more than it can hold, or over the limit of {MAX_BYTES // 2**30} GB"
+        )
+    return dataset[()]
+
+
+def _exported_recipe(stated: Recipe, derived: Recipe, is_unchanged: bool) -> Recipe:
+    """Read back what `pulmo export` wrote. An adapted encoder stays unknown: whom it saw is only in its store."""
+    known = {"tile_um"}
+    if is_unchanged and not stated.pretrained:
+        known |= {"weights", "transform", "pooling", "tiling", "tissue"}
+    return derived.model_copy(update={name: getattr(stated, name) for name in known})
 
 
 def _number(attributes: dict[str, Any], name: str) -> Any:
@@ -163,6 +195,7 @@ def _tensor(slide: ForeignSlide) -> np.ndarray:
 
     data = storage.read(slide.tensor.url)
     try:
-        return unpickle(io.BytesIO(data)).detach().float().numpy()
+        values = unpickle(io.BytesIO(data))
+        return values if isinstance(values, np.ndarray) else values.detach().float().numpy()
     except Exception as error:  # A damaged pickle raises anything.
-        raise SlideError(f"{base_name(slide.tensor.url)} is damaged, or not a bare tensor") from error
+        raise SlideError(f"{base_name(slide.tensor.url)} is damaged, or not a bare tensor or array") from error

@@ -9,11 +9,14 @@ from typing import Literal
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import Format, write_document
 from pulmo_ray.base.errors import InputError, SlideError
-from pulmo_ray.base.records import Origin, Recipe, Record, ShardInfo
+from pulmo_ray.base.records import TISSUE_METHOD, Origin, Recipe, Record, ShardInfo
 from pulmo_ray.features.shard import Shard, write_shard
 from pulmo_ray.features.store import Store, read_infos
 
-FORMAT = Format(1)
+# Version 2 adds `tissue_method` to each entry.
+FORMAT = Format(2)
+KEPT = "kept, as the new tissue finder gives nearly the same tiles"
+REDONE = "extracted again, as the new tissue finder gives other tiles"
 _UNCONFIRMED = "the ledger was damaged. Extract or import this slide again to confirm its features"
 Status = Literal["done", "empty", "failed"]
 
@@ -50,6 +53,8 @@ class Entry(Record):
     reason: str = ""
     mpp: float | None = None
     reader: str | None = None
+    # The version of the tissue finder by which the slide's tiles were last chosen, or found to be good.
+    tissue_method: int = 1
 
 
 def _url(store: Store, encoder: str) -> str:
@@ -94,7 +99,7 @@ class Ledger:
         self.store, self.recipe, self.encoder = store, recipe, recipe.encoder
         recorded, entries, is_sound = read_sound_ledger(store, self.encoder)
         # Under another recipe the entries say nothing; any shards will then be read, and refused.
-        entries = entries if recorded == recipe else {}
+        entries = entries if self._is_ours(recorded) else {}
         shards = store.shards(self.encoder).get(self.encoder, {})
         self.entries = {
             name: entry
@@ -107,16 +112,31 @@ class Ledger:
                 other = "--encoder name" if recipe.imported_from else "--out"
                 remedy = f"Use the same settings, or another {other}."
                 recipe.require_same(info.recipe, storage.parent(shards[name].url), remedy)
-                entry = Entry(status="done") if is_sound else Entry(status="failed", reason=_UNCONFIRMED)
+                method = info.recipe.tissue.method if info.recipe.tissue else 1
+                entry = (
+                    Entry(status="done", tissue_method=method)
+                    if is_sound
+                    else Entry(status="failed", reason=_UNCONFIRMED)
+                )
                 self.entries[name] = entry.model_copy(
                     update={"shard": Published.of(info, shards[name].size), "attempt": Attempt(path=info.source)}
                 )
         self._seen = dict(entries)
 
+    def _is_ours(self, recorded: Recipe | None) -> bool:
+        return recorded is not None and recorded.unversioned == self.recipe.unversioned
+
+    def is_outdated(self, slide_id: str) -> bool:
+        """Whether the slide's tiles were chosen by an earlier tissue finder."""
+        is_extracted = not self.recipe.imported_from and slide_id in self.entries
+        return is_extracted and self.entries[slide_id].tissue_method < TISSUE_METHOD
+
     def has_settled(self, slide_id: str, attempt: Attempt) -> bool:
         """Whether the slide is as it was when it ended done or empty. Failed ones are tried again."""
         entry = self.entries.get(slide_id)
-        return entry is not None and entry.status != "failed" and entry.attempt.stamp == attempt.stamp
+        if entry is None or entry.status == "failed" or self.is_outdated(slide_id):
+            return False
+        return entry.attempt.stamp == attempt.stamp
 
     def refuse_namesake(self, slide_id: str, attempt: Attempt, fingerprint: str | None = None) -> None:
         """Refuse another file under an id that has a shard: two hospitals may both have a slide 001.
@@ -140,11 +160,17 @@ class Ledger:
                 f"features, delete {self.store.shard_url(self.encoder, slide_id)}."
             )
 
-    def publish(self, shard: Shard, attempt: Attempt) -> None:
+    def publish(self, shard: Shard, attempt: Attempt, reason: str = "") -> None:
         self.refuse_namesake(shard.info.slide_id, attempt, shard.info.fingerprint)
         shard = replace(shard, info=shard.info.model_copy(update={"source": attempt.path}))
         size = write_shard(self.store.shard_url(self.encoder, shard.info.slide_id), shard)
-        self.entries[shard.info.slide_id] = Entry(status="done", attempt=attempt, shard=Published.of(shard.info, size))
+        self.entries[shard.info.slide_id] = Entry(
+            status="done",
+            attempt=attempt,
+            shard=Published.of(shard.info, size),
+            reason=reason,
+            tissue_method=TISSUE_METHOD,
+        )
 
     def note(self, slide_id: str, entry: Entry, fingerprint: str | None = None) -> None:
         """Record an outcome that has no new shard: unchanged, empty or failed."""
@@ -158,7 +184,8 @@ class Ledger:
         if earlier and entry.status == "empty":
             storage.delete(self.store.shard_url(self.encoder, slide_id))
             earlier = None
-        self.entries[slide_id] = entry.model_copy(update={"shard": earlier})
+        method = before.tissue_method if entry.status == "failed" else TISSUE_METHOD
+        self.entries[slide_id] = entry.model_copy(update={"shard": earlier, "tissue_method": method})
 
     def save(self) -> None:
         """Write the ledger, keeping what another run has added to it meanwhile."""
@@ -166,7 +193,7 @@ class Ledger:
         recorded, theirs, _ = read_sound_ledger(self.store, self.encoder)
         news = {name: entry for name, entry in theirs.items() if self._seen.get(name) != entry}
         changed = {name: entry for name, entry in ours.items() if self._seen.get(name) != entry}
-        merged = ours | (news if recorded == self.recipe else {}) | changed
+        merged = ours | (news if self._is_ours(recorded) else {}) | changed
         if merged != theirs or recorded != self.recipe:
             slides = {name: merged[name].model_dump() for name in sorted(merged)}
             write_document(_url(self.store, self.encoder), FORMAT, recipe=self.recipe.model_dump(), slides=slides)

@@ -1,6 +1,7 @@
 """One slide's features as one Parquet file."""
 
 import hashlib
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -103,6 +104,31 @@ def read_width(url: str) -> int:
     """The length of a shard's embeddings."""
     with _reading(url):
         return _schema(url).field("embedding").type.list_size
+
+
+class _Ranges(io.RawIOBase):
+    """A file that is fetched only where it is read."""
+
+    def __init__(self, url: str, size: int) -> None:
+        self._url, self._size, self._position = url, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start, self._position = self._position, self._size if size < 0 else min(self._position + size, self._size)
+        return storage.read_range(self._url, start, self._position) if self._position > start else b""
+
+
+def read_corners(url: str, size: int) -> np.ndarray:
+    """Read the tiles' corners [N, 2] from a shard of `size` bytes, without its features."""
+    with _reading(url):
+        table = pq.ParquetFile(_Ranges(url, size), pre_buffer=False).read(["x", "y"], use_threads=False)
+        return np.column_stack([table["x"].to_numpy(), table["y"].to_numpy()])
 
 
 def _is_finite(values: np.ndarray) -> bool:

@@ -25,7 +25,7 @@ from pulmo_ray.slides import cucim_reader  # noqa: F401  (keeps cuCIM's log out 
 
 _MODULES = {
     "cucim.clara": "fast SVS and tiled TIFF; without it, OpenSlide reads them",
-    "openslide": "NDPI, MRXS, SCN, Philips, BIF and DICOM",
+    "openslide": "NDPI, MRXS, SCN, Philips, BIF, VMS, CZI and DICOM",
     "tifffile": "OME-TIFF and plain TIFF",
     "kfbslide": "KFB",
     "opensdpc": "SDPC",
@@ -64,7 +64,7 @@ def _loads(name: str) -> str:
             importlib.import_module(name)
     except ModuleNotFoundError:
         return "not installed"
-    except (ImportError, OSError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         return f"does not load ({error})"
     return "ready"
 

@@ -13,7 +13,7 @@ from pulmo_ray.base.storage import File, identity, join
 from pulmo_ray.base.threads import map_ahead
 from pulmo_ray.config.features import ExportConfig
 from pulmo_ray.encoders.resolve import store_name
-from pulmo_ray.features.export import as_h5
+from pulmo_ray.features.export import LAYOUTS
 from pulmo_ray.features.ledger import failed_slides
 from pulmo_ray.features.shard import read_shard
 from pulmo_ray.features.store import Store
@@ -25,10 +25,10 @@ def run(config: ExportConfig) -> Outcome:
     found = store.select(store_name(config.encoder) if config.encoder else None)
     rows = []
     with locked(config.out, "export"), progress_bar("export", "slides", sum(map(len, found.values()))) as bar:
-        outputs = {encoder: _output(store, encoder, files, config.out) for encoder, files in found.items()}
+        outputs = {encoder: _output(store, encoder, files, config) for encoder, files in found.items()}
         for encoder, files in found.items():
             with outputs[encoder].writing() as output:
-                for row in _export(store, encoder, files, output):
+                for row in _export(store, encoder, files, config.layout, output):
                     rows.append(row)
                     bar.update()
     table = pd.DataFrame(rows)
@@ -37,27 +37,30 @@ def run(config: ExportConfig) -> Outcome:
     return Outcome("\n".join(lines), table, [f"{row['slide_id']}: {row['reason']}" for row in rows if row["reason"]])
 
 
-def _path(encoder: str, slide_id: str) -> str:
-    return f"features_{encoder}/{slide_id}.h5"
+def _paths(encoder: str, slide_id: str, layout: str) -> list[str]:
+    return [f"features_{encoder}/{pattern.format(slide_id)}" for pattern in LAYOUTS[layout]]
 
 
-def _output(store: Store, encoder: str, files: dict[str, File], out: str) -> Output:
+def _output(store: Store, encoder: str, files: dict[str, File], config: ExportConfig) -> Output:
     """Several stores and encoders may be exported to one folder, so each has a manifest of its own."""
-    output = Output(out, "export", name=f"export-{key_for(identity(store.url), encoder)[:16]}")
-    paths = {_path(encoder, slide_id) for slide_id in files}
+    output = Output(config.out, "export", name=f"export-{key_for(identity(store.url), encoder, config.layout)[:16]}")
+    paths = {path for slide_id in files for path in _paths(encoder, slide_id, config.layout)}
     output.disown(output.recognised - paths)
     output.reserve(paths)
     return output
 
 
-def _export(store: Store, encoder: str, files: dict[str, File], output: Output) -> Iterator[dict[str, str]]:
+def _export(
+    store: Store, encoder: str, files: dict[str, File], layout: str, output: Output
+) -> Iterator[dict[str, str]]:
     failed = failed_slides(store, encoder)
 
-    def convert(slide_id: str) -> bytes | SlideError:
+    def convert(slide_id: str) -> list[bytes] | SlideError:
         if slide_id in failed:
             return SlideError("its last extraction failed, so its features may be out of date")
         try:
-            return as_h5(read_shard(files[slide_id].url))
+            shard = read_shard(files[slide_id].url)
+            return [encode(shard) for encode in LAYOUTS[layout].values()]
         except SlideError as error:
             return error
 
@@ -66,4 +69,5 @@ def _export(store: Store, encoder: str, files: dict[str, File], output: Output) 
         if isinstance(result, SlideError):
             yield row | {"reason": str(result)}
         else:
-            yield row | {"path": output.write(_path(encoder, slide_id), result)}
+            written = list(map(output.write, _paths(encoder, slide_id, layout), result))
+            yield row | {"path": written[0]}

@@ -1,6 +1,7 @@
 """`pulmo import`: other tools' feature files -> shards."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import key_for
@@ -8,17 +9,19 @@ from pulmo_ray.base.errors import InputError, SlideError, some
 from pulmo_ray.base.names import is_file_name, slide_id_of
 from pulmo_ray.base.outcome import Outcome, failures_of, summary
 from pulmo_ray.base.patients import SLIDE_COLUMNS
-from pulmo_ray.base.records import Recipe
+from pulmo_ray.base.records import Recipe, with_tile_size_of
 from pulmo_ray.base.tables import read_table
 from pulmo_ray.base.threads import map_ahead
 from pulmo_ray.config.features import ImportConfig
 from pulmo_ray.encoders.resolve import store_name
 from pulmo_ray.features.foreign import ForeignSlide, find_foreign, read_foreign
-from pulmo_ray.features.ledger import Attempt, Entry, Ledger
+from pulmo_ray.features.ledger import Attempt, Entry, Ledger, read_sound_ledger
 from pulmo_ray.features.shard import Shard
 from pulmo_ray.features.slide_table import open_for_writing, save_all, slide_table, tally
 from pulmo_ray.features.store import Store
 from pulmo_ray.pipelines.runtime.progress import progress_bar
+
+_CONSTANT = "every feature has one constant value, from which no model can learn"
 
 
 def run(config: ImportConfig) -> Outcome:
@@ -30,6 +33,8 @@ def run(config: ImportConfig) -> Outcome:
         raise InputError(f"These names cannot be slide ids: {some(bad)}. Rename the files.")
     attempts = {slide.slide_id: _attempt(slide, scales.get(slide.slide_id, config.mpp)) for slide in slides}
     recipe = _recipe(slides, name, scales, config)
+    if (recorded := read_sound_ledger(store, name)[0]) is not None:
+        recipe = _as_in_store(recorded, recipe)
     with open_for_writing(store, "import", [recipe], attempts):
         ledger = Ledger(store, recipe)
         left = [slide for slide in slides if not ledger.has_settled(slide.slide_id, attempts[slide.slide_id])]
@@ -42,7 +47,10 @@ def run(config: ImportConfig) -> Outcome:
             save_all([ledger])
     table = slide_table((slide.slide_id, name, ledger.entries[slide.slide_id]) for slide in slides)
     files = {"features": store.url, "slides": storage.join(store.url, "slides.csv")}
-    return Outcome(summary([f"{name}: {tally(table)}"], **files), table, failures_of(table))
+    lines = [f"{name}: {tally(table)}"]
+    if len(constant := table[table["reason"] == _CONSTANT]):
+        lines.append(f"In {some(constant['slide_id'])}, {_CONSTANT}.")
+    return Outcome(summary(lines, **files), table, failures_of(table))
 
 
 def _recipe(slides: list[ForeignSlide], name: str, scales: dict[str, float], config: ImportConfig) -> Recipe:
@@ -58,6 +66,13 @@ def _recipe(slides: list[ForeignSlide], name: str, scales: dict[str, float], con
             return info.recipe
         reasons.append(f"{slide.slide_id}: no tiles")
     raise InputError(f"No file in {config.folder} is usable. {some(reasons, 3)}.")
+
+
+def _as_in_store(known: Recipe, found: Recipe) -> Recipe:
+    """A store whose recipe is unknown takes features that state theirs, and a tile size that is nearly its own."""
+    if known.is_unknown:
+        found = Recipe(**found.model_dump(include={"encoder", "tile_um", "imported_from", "imported_width"}))
+    return with_tile_size_of(known, found)
 
 
 def _scales(config: ImportConfig) -> dict[str, float]:
@@ -93,5 +108,8 @@ def _record(ledger: Ledger, slide: ForeignSlide, result: Shard | SlideError, att
     elif not result.info.tiles:
         ledger.note(slide.slide_id, Entry(status="empty", reason="the file has no tiles", attempt=attempt))
     else:
-        ledger.recipe.require_same(result.info.recipe, attempt.path, "Import it under another --encoder name.")
-        ledger.publish(result, attempt)
+        recipe = _as_in_store(ledger.recipe, result.info.recipe)
+        ledger.recipe.require_same(recipe, attempt.path, "Import it under another --encoder name.")
+        is_constant = result.embeddings.min() == result.embeddings.max()
+        shard = replace(result, info=result.info.model_copy(update={"recipe": recipe}))
+        ledger.publish(shard, attempt, _CONSTANT if is_constant else "")

@@ -1,14 +1,16 @@
 """Which tiles to cut from a slide, and from which level."""
 
 import math
+import zlib
 from dataclasses import dataclass
 
 import numpy as np
 
 from pulmo_ray.base.errors import SlideError
-from pulmo_ray.slides.slide import Slide
+from pulmo_ray.slides.slide import MAX_SIDE_PX, Slide
 
 MAX_TILES = 5_000_000
+_BARELY_CHANGED = 0.05
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,26 @@ class TileGrid:
 
     def __len__(self) -> int:
         return len(self.x)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Where a slide's tiles lie, in about a kilobyte."""
+
+    packed: bytes
+
+    @staticmethod
+    def _places(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return np.sort(y.astype(np.int64) * MAX_SIDE_PX + x)
+
+    @classmethod
+    def of(cls, corners: np.ndarray) -> "Footprint":
+        return cls(zlib.compress(np.diff(cls._places(*corners.T), prepend=0).tobytes()))
+
+    def is_close_to(self, grid: TileGrid) -> bool:
+        """Whether the two differ in at most a twentieth of their tiles."""
+        ours, theirs = np.frombuffer(zlib.decompress(self.packed), np.int64).cumsum(), self._places(grid.x, grid.y)
+        return len(np.setxor1d(ours, theirs)) <= _BARELY_CHANGED * len(np.union1d(ours, theirs))
 
 
 def tile_geometry(slide: Slide, mpp: float, tile_um: float | None, resize: int) -> tuple[int, int]:

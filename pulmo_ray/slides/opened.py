@@ -34,7 +34,10 @@ class OpenedSlide:
 
     @cached_property
     def mask_fingerprint(self) -> str | None:
-        return fingerprint([self._mask_path]) if self._mask_path else None
+        if not self._mask_path:
+            return None
+        origin = "" if self.source.mask_origin == "auto" else f" from {self.source.mask_origin}"
+        return fingerprint([self._mask_path]) + origin
 
     @cached_property
     def scale(self) -> tuple[float, str]:
@@ -48,9 +51,13 @@ class OpenedSlide:
     @cached_property
     def masks(self) -> tuple[np.ndarray, np.ndarray | None]:
         """Tissue, and ink if it was looked for."""
-        if self._mask_path:
-            return read_mask(self._mask_path, self.slide, self.scale[0]), None
-        return find_tissue(self.overview, self.settings)
+        if not self._mask_path:
+            return find_tissue(self.overview, self.settings)
+        mask = read_mask(self._mask_path, self.slide, self.scale[0], self.source.mask_origin, self._found_tissue)
+        return mask, None
+
+    def _found_tissue(self) -> np.ndarray:
+        return find_tissue(self.overview, self.settings)[0]
 
     def use(self, settings: TissueSettings) -> None:
         if settings != self.settings:
@@ -75,7 +82,7 @@ def opened(source: Source, settings: TissueSettings, cache_gb: float) -> Iterato
         with (
             staged(source.files, cache_gb) as paths,
             staged_mask(source.mask) as mask,
-            closing(open_slide(paths[0])) as slide,
+            closing(open_slide(paths[0], source.skip_readers)) as slide,
         ):
             if source.url != source.files[0].url:
                 require_one_series(paths)

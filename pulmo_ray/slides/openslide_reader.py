@@ -60,6 +60,6 @@ def open_plug_in(path: str, suffix: str) -> OpenSlideReader:
     package, opener = PLUG_INS[suffix]
     try:
         module = importlib.import_module(package)
-    except (ImportError, OSError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         raise SlideError(f"{suffix} files need the package {package}, which does not load ({error})") from error
     return OpenSlideReader(path, getattr(module, opener), package)

@@ -34,6 +34,8 @@ class Slide(ABC):
     stated_mpp: tuple[float, float] | None = None
     mpp_source: str = "vendor"
     objective: float | None = None
+    # What the user should know of how the file was read.
+    notes: tuple[str, ...] = ()
 
     @property
     def size(self) -> tuple[int, int]:

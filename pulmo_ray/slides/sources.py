@@ -2,14 +2,16 @@
 
 import math
 import os
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import key_for
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, many, some
 from pulmo_ray.base.names import PATH_COLUMNS, PICTURE_SUFFIXES, SLIDE_SUFFIXES, base_name, is_file_name, slide_id_of
 from pulmo_ray.base.spelling import is_missing
 from pulmo_ray.base.storage import File
@@ -17,11 +19,17 @@ from pulmo_ray.base.tables import TABLE_SUFFIXES, read_table
 from pulmo_ray.config.slides import SlideOptions
 
 MAX_SLIDES = 1_000_000
+# The most readers that any one file has.
+MAX_READERS = 3
+_MAX_INDEX_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class Source:
-    """One slide as found at `url`. The first of `files` is the one to open; the others are its companions."""
+    """One slide as found at `url`. The first of `files` is the one to open; the others are its companions.
+
+    `skip_readers` counts the readers that have crashed on it.
+    """
 
     slide_id: str
     url: str
@@ -29,16 +37,22 @@ class Source:
     mpp: float | None = None
     fallback_mpp: float | None = None
     mask: File | None = None
+    mask_origin: str = "auto"
+    skip_readers: int = field(default=0, compare=False)
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
+    def with_next_reader(self) -> "Source":
+        return replace(self, skip_readers=self.skip_readers + 1)
+
     @property
     def stamp(self) -> str:
         """Changes if the slide's features might have to, and costs no read."""
         versions = [(file.url, file.size, file.version) for file in (*self.files, self.mask) if file]
-        return key_for(versions, self.mpp, self.fallback_mpp)[:24]
+        origin = [self.mask_origin] if self.mask and self.mask_origin != "auto" else []
+        return key_for(versions, self.mpp, self.fallback_mpp, *origin)[:24]
 
 
 class NoSlides(InputError):
@@ -59,7 +73,8 @@ def list_slides(options: SlideOptions) -> tuple[list[Source], list[str]]:
     if len(sources) > MAX_SLIDES:
         raise InputError(f"{url} has {len(sources):,} slides; the limit is {MAX_SLIDES:,} a run. Divide them.")
     masks = _masks(options.masks, sources) if options.masks else {}
-    return [replace(s, fallback_mpp=options.mpp, mask=s.mask or masks.get(s.slide_id)) for s in sources], notes
+    shared: dict[str, Any] = {"fallback_mpp": options.mpp, "mask_origin": options.mask_origin}
+    return [replace(source, mask=source.mask or masks.get(source.slide_id), **shared) for source in sources], notes
 
 
 def find_slides(options: SlideOptions) -> tuple[list[Source], list[str]]:
@@ -83,7 +98,7 @@ def source_at(path: str) -> Source:
     """The slide in a file or a DICOM folder. It has no files if there is none."""
     if file := storage.stat(path):
         return _from_file(file)
-    if series := [file for file in storage.list_files(path) if _is_dicom(file)]:
+    if series := _dicom_files(storage.list_files(path)):
         return _from_dicom_folder(path, series)
     return Source(slide_id_of(path), path, ())
 
@@ -106,18 +121,43 @@ def require_distinct(sources: list[Source], where: str) -> None:
         raise InputError(f"In {where}, {describe_collision(groups[0])}.")
 
 
+def _extension(file: File) -> str:
+    """The file's extension in lower case, or nothing. The last number of a DICOM UID is none."""
+    extension = os.path.splitext(file.url)[1].lower()
+    return "" if extension[1:].isdigit() else extension
+
+
 def _is_dicom(file: File) -> bool:
-    return file.url.lower().endswith(".dcm")
+    """Archives often export DICOM files without an extension. Those are known by their content."""
+    if _extension(file) or base_name(file.url) == "DICOMDIR":
+        return _extension(file) in (".dcm", ".dicom")
+    return file.size >= 132 and storage.read_range(file.url, 128, 132) == b"DICM"
+
+
+def _dicom_files(files: list[File]) -> list[File]:
+    candidates = [file for file in files if _extension(file) in ("", ".dcm", ".dicom")]
+    with ThreadPoolExecutor(32) as pool:
+        return [file for file, is_dicom in zip(candidates, pool.map(_is_dicom, candidates), strict=True) if is_dicom]
+
+
+def _named_in_index(file: File) -> list[File]:
+    """A Hamamatsu VMS or VMU file is a list of the files beside it that hold the pixels."""
+    text = storage.read(file.url).decode("utf-8", "replace") if file.size <= _MAX_INDEX_BYTES else ""
+    names = re.findall(r"^(?:ImageFile|MapFile|OptimisationFile|MacroImage)[^=\n]*=\s*(.*?)\s*$", text, re.MULTILINE)
+    beside = (storage.stat(storage.join(storage.parent(file.url), name)) for name in names if is_file_name(name))
+    return list(dict.fromkeys(filter(None, beside)))
 
 
 def _from_file(file: File) -> Source:
     companions = []
-    if file.url.lower().endswith(".mrxs"):
+    if _extension(file) == ".mrxs":
         companions = storage.list_files(file.url[: -len(".mrxs")])
+    elif _extension(file) in (".vms", ".vmu"):
+        companions = _named_in_index(file)
     elif _is_dicom(file):
         folder = storage.parent(file.url)
         beside = [other for other in storage.list_files(folder) if storage.parent(other.url) == folder]
-        companions = [other for other in beside if _is_dicom(other) and other.url != file.url]
+        companions = [other for other in _dicom_files(beside) if other.url != file.url]
     return Source(slide_id_of(file.url), file.url, (file, *companions))
 
 
@@ -133,25 +173,29 @@ def _from_folder(folder: str, take_pictures: bool, masks: str | None) -> tuple[l
         )
     files = [file for file in files if masks in (None, folder) or not file.url.startswith(f"{masks}/")]
     mirax = {file.url[: -len(".mrxs")] for file in files if file.url.lower().endswith(".mrxs")}
-    sources, pictures, series = [], [], defaultdict(list)
-    for file in files:
-        if storage.parent(file.url) in mirax:
-            continue
-        if _is_dicom(file):
-            series[storage.parent(file.url)].append(file)
-        elif file.url.lower().endswith(SLIDE_SUFFIXES):
-            sources.append(_from_file(file))
-        elif file.url.lower().endswith(PICTURE_SUFFIXES):
-            pictures.append(_from_file(file))
-    sources += [_from_dicom_folder(*item) for item in series.items()]
+    files = [file for file in files if storage.parent(file.url) not in mirax]
+    series = defaultdict(list)
+    for file in _dicom_files(files):
+        series[storage.parent(file.url)].append(file)
+    sources = [_from_dicom_folder(*item) for item in series.items()]
+    sources += [_from_file(f) for f in files if _extension(f) in SLIDE_SUFFIXES and _extension(f) != ".dcm"]
+    used = {file for source in sources for file in source.files}
+    pictures = [_from_file(file) for file in files if file not in used and _extension(file) in PICTURE_SUFFIXES]
     # Pictures beside scans are mostly thumbnails and labels, which carry the scan's name.
     scans = {source.slide_id for source in sources}
     taken = [p for p in pictures if not scans or (take_pictures and not _named_after(p.slide_id, scans))]
     if not sources and not taken:
         raise NoSlides(f"{folder} holds no slides. Known extensions: {' '.join(SLIDE_SUFFIXES + PICTURE_SUFFIXES)}")
-    passed = len(pictures) - len(taken)
-    notes = [f"Passed over {passed} PNG or JPEG files beside the slides; list them in a manifest to use them."]
-    return sorted(sources + taken, key=lambda source: source.url), notes if passed else []
+    notes = []
+    if passed := len(pictures) - len(taken):
+        notes.append(f"Passed over {passed} PNG or JPEG files beside the slides; list them in a manifest to use them.")
+    others = Counter(
+        _extension(f) or "no extension" for f in files if f not in used and _extension(f) not in PICTURE_SUFFIXES
+    )
+    if others:
+        counts = some((f"{extension} ({count:,})" for extension, count in others.most_common()), 20)
+        notes.append(f"Passed over {many(others.total(), 'file')} of no known slide format: {counts}.")
+    return sorted(sources + taken, key=lambda source: source.url), notes
 
 
 def _named_after(name: str, scans: set[str]) -> bool:

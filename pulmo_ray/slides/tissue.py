@@ -1,7 +1,8 @@
-"""Tell tissue from glass, pen and dark edges in an overview, by colour and texture.
+"""Tell tissue from glass in an overview, in any brightfield stain.
 
-Haematoxylin, eosin and DAB all absorb green more than they do red or blue, while glass, shadows and black pen are
-grey. No threshold depends on how much tissue there is, so a blank slide stays blank.
+Tissue absorbs more light than the slide's own glass, and is rough in every direction. Shadows, air under the
+coverslip and the steps between a scanner's stripes absorb too, but evenly. No threshold depends on a hue, or on how
+much tissue there is, so a blank slide stays blank.
 """
 
 import math
@@ -11,83 +12,78 @@ from scipy import ndimage
 
 from pulmo_ray.base.errors import SlideError
 from pulmo_ray.base.records import TissueSettings
+from pulmo_ray.slides.absorbance import UNIT, Absorbance, measure_absorbance, sample_of
+from pulmo_ray.slides.filters import dilate, erode, small_regions
+from pulmo_ray.slides.ink import find_ink
 from pulmo_ray.slides.overview import Overview
 
-# In grey levels: a tint this strong is stain, and one this faint is stain if it has the grain of tissue.
-_STRONG_TINT, _FAINT_TINT = 24, 5
-_DENSITY = (-np.log((np.arange(256) + 1) / 256)).astype(np.float32)
-_CROSS = ndimage.generate_binary_structure(2, 1)
+_LEAST_ABSORBANCE, _LEAST_TINT, _LEAST_ROUGHNESS = 0.035, 0.018, 0.005
+_USUAL_ABSORBANCE = 0.35
+_LEAST_PIECE_UM, _WIDEST_DIRT_UM = 64, 180
 
 
 def find_tissue(overview: Overview, settings: TissueSettings) -> tuple[np.ndarray, np.ndarray]:
-    """Masks [h, w] of tissue and of ink."""
-    red, green, blue = (overview.pixels[..., channel].astype(np.int16) for channel in range(3))
-    brightest = np.maximum(np.maximum(red, green), blue)
-    _require_brightfield(np.minimum(np.minimum(red, green), blue)[~overview.damaged], brightest[~overview.damaged])
-    ink = np.zeros(green.shape, bool) if settings.keep_ink else _find_ink(red, green, blue, brightest)
+    """Return masks [h, w] of tissue and of ink."""
+    _require_brightfield(overview)
+    image = measure_absorbance(overview.pixels)
+    ink = np.zeros(overview.damaged.shape, bool) if settings.keep_ink else find_ink(image, overview.mpp)
+    excluded = ink | image.fill
 
-    grainy = _grain(green) > 0.6
-    glass = overview.pixels[::3, ::3][(~grainy & (green > 190) & (green < 255))[::3, ::3]]
-    # Take off the glass's own tint, but never so much that evenly stained tissue could pass for glass.
-    cast = np.clip(np.median(glass.astype(np.int16) - glass[:, 1:2], axis=0), -8, 8) if len(glass) else np.zeros(3)
-    tint = np.maximum(red - int(cast[0]), blue - int(cast[2])) - green
-    # Stain tints about as much as it darkens. Shadows and the coverslip's edge darken far more.
-    darkness = (int(np.quantile(glass[:, 1], 0.75)) if len(glass) else 245) - green
-    faint = (tint >= _FAINT_TINT) & (3 * tint >= darkness) & grainy
-    stained = ((tint >= _STRONG_TINT) | faint) & (brightest >= 50) & ~ink
-
-    # JPEG smears colour onto the glass beside tissue, but not darkness.
-    halo = green > np.minimum(ndimage.minimum_filter(green, 3) + 30, 255).clip(min=225)
-    tissue = ndimage.minimum_filter(ndimage.maximum_filter(stained & ~halo, 3), 3)
-    tissue |= _regions(~tissue, max_pixels=math.pi / 4 * (settings.max_hole_um / overview.mpp) ** 2, enclosed=True)
-    tissue &= ~ink & ~_regions(tissue, max_pixels=(64 / overview.mpp) ** 2)
+    tissue = erode(dilate(_stained(image) & ~excluded))
+    if ink.any():  # What is left of a stroke's rim is thin.
+        tissue &= ~dilate(ink, 3) | dilate(erode(tissue & ~ink))
+    largest_hole = math.pi / 4 * (settings.max_hole_um / overview.mpp) ** 2
+    tissue |= small_regions(~tissue, largest_hole, enclosed=True)
+    tissue &= ~excluded
+    tissue = _without_dirt(tissue, image, overview.mpp)
     # What could not be decoded counts as tissue, so that its tiles are tried, and reported when they fail.
     return tissue | overview.damaged, ink
 
 
-def _require_brightfield(darkest: np.ndarray, brightest: np.ndarray) -> None:
-    if not darkest.size:
+def _stained(image: Absorbance) -> np.ndarray:
+    # Dirt and the coverslip's edge are grey, so what is grey must be rougher. What is vivid may be even.
+    # The thresholds fall with the strength of the slide's stain, by up to a half.
+    strength = np.clip(image.usual.colour.max() / _USUAL_ABSORBANCE, 0.5, 1) if image.usual.colour.any() else 1
+    roughness = strength * _LEAST_ROUGHNESS
+    is_rough = image.textured(3 * roughness) | (image.textured(roughness) & (5 * image.colourfulness > image.most))
+    is_vivid = image.colourfulness > 0.15 * UNIT
+    is_plain = (image.most > strength * _LEAST_ABSORBANCE * UNIT) & (is_rough | is_vivid)
+    # Fat and faded tissue are fainter than that, but have the tint of the slide's other tissue.
+    tint = _tint(image)
+    is_faint = (tint > strength * _LEAST_TINT * UNIT) & (2 * tint > image.density) & image.textured(roughness / 2)
+    # JPEG and resampling smear a little of the tissue onto the glass beside it.
+    is_halo = 8 * image.density < dilate(image.density)
+    return (is_plain | is_faint) & ~is_halo
+
+
+def _tint(image: Absorbance) -> np.ndarray:
+    """How much more a pixel absorbs in the channel that the usual tissue absorbs most, than in its least."""
+    channels, order = (image.red, image.green, image.blue), np.argsort(image.usual.colour)
+    if np.ptp(image.usual.colour) < 0.02:
+        return np.zeros_like(image.red)
+    return channels[order[2]] - channels[order[0]]
+
+
+def _without_dirt(tissue: np.ndarray, image: Absorbance, mpp: float) -> np.ndarray:
+    """Drop the pieces that are tiny, and those that are both narrow and grey."""
+    labels, count = ndimage.label(tissue)
+    owner = labels[tissue]
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.bincount(owner, values[tissue], count + 1)
+
+    area = np.bincount(owner, minlength=count + 1)
+    is_large = area > (_LEAST_PIECE_UM / mpp) ** 2
+    outline = np.bincount(labels[tissue & ~erode(tissue)], minlength=count + 1)
+    is_wide = 2 * area * mpp > _WIDEST_DIRT_UM * outline  # A ribbon's outline is twice its length.
+    is_coloured = 3 * total(image.colourfulness) > total(image.most)
+    return (is_large & (is_wide | is_coloured))[labels]
+
+
+def _require_brightfield(overview: Overview) -> None:
+    if overview.damaged.all():
         raise SlideError("damaged: no part of the image can be decoded")
-    if np.median(brightest) < 60 and np.mean(darkest > 180) < 0.002 and np.mean(darkest > 100) < 0.05:
+    sample = np.ascontiguousarray(sample_of(overview.pixels)[~sample_of(overview.damaged)].T)
+    darkest, brightest = sample.min(axis=0), sample.max(axis=0)
+    if darkest.size and np.median(brightest) < 60 and np.mean(darkest > 180) < 0.002 and np.mean(darkest > 100) < 0.05:
         raise SlideError("not brightfield: the background is black, as in fluorescence")
-
-
-def _grain(green: np.ndarray) -> np.ndarray:
-    """Local roughness in grey levels. Medians along rows and columns follow a clean edge, so an edge has none."""
-
-    def median(image: np.ndarray, axis: int) -> np.ndarray:
-        padded = np.pad(image.swapaxes(0, axis), ((1, 1), (0, 0)), mode="edge")
-        before, here, after = padded[:-2], padded[1:-1], padded[2:]
-        return np.clip(here, np.minimum(before, after), np.maximum(before, after)).swapaxes(0, axis)
-
-    roughness = np.minimum(np.abs(green - median(median(green, 0), 1)), 4)
-    return ndimage.uniform_filter(roughness.astype(np.float32), 5)
-
-
-def _find_ink(red: np.ndarray, green: np.ndarray, blue: np.ndarray, brightest: np.ndarray) -> np.ndarray:
-    """Grow patches of colour that no stain has into the fainter ink around them.
-
-    Pale haematoxylin has the colour of thin blue ink, so colour alone would lose tumour.
-    """
-    bluer = _DENSITY[red] - _DENSITY[green]
-    # For blue or green, red and black pens: what is surely ink, what may be, and how many pixels it may grow.
-    marks = [
-        ((bluer > 0.3) & (green - red >= 12) & (blue < 235), (bluer > 0.02) | (brightest < 110), 12),
-        ((red > 130) & (green < 50) & (blue < 75) & (red - green > 120), (green < 80) & (red - blue > 90), 32),
-        ((brightest < 60) & (brightest - green < 16), (brightest < 130) & (brightest - green < 25), 12),
-    ]
-    ink = np.zeros(green.shape, bool)
-    for sure, likely, reach in marks:
-        if sure.any() and (seeds := ndimage.binary_opening(sure, _CROSS)).any():
-            ink |= ndimage.binary_dilation(seeds, iterations=reach, mask=likely | sure)
-    return ndimage.maximum_filter(ink, 3) if ink.any() else ink
-
-
-def _regions(mask: np.ndarray, max_pixels: float, enclosed: bool = False) -> np.ndarray:
-    """The connected parts of `mask` up to a size; if `enclosed`, only those clear of the image's edge."""
-    labels, _ = ndimage.label(mask)
-    small = np.bincount(labels.ravel()) <= max_pixels
-    small[0] = False
-    if enclosed:
-        small[labels[[0, -1]]] = small[labels[:, [0, -1]]] = False
-    return small[labels]

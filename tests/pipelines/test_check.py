@@ -3,9 +3,11 @@ import shutil
 import numpy as np
 import pandas as pd
 import tifffile
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from pulmo_ray.cohort.findings import association
+from pulmo_ray.slides.outliers import score_outliers
+from tests.slides.pictures import mosaic, on_glass, restained, write_tiff
 from tests.support import make_slide, read_csv
 
 
@@ -63,3 +65,32 @@ def test_an_edited_mask_is_used_and_never_overwritten(pulmo, cluster, tmp_path):
     for flags in ([], ["--masks", path.parent]):
         assert "Used the edited masks of a" in pulmo(*arguments, *flags).out and path.read_bytes() == edited
         assert read_csv(tmp_path / "out/slides.csv")["tiles"].item() == tiles // 2
+
+
+def test_the_bad_slides_come_first(pulmo, cluster, data, tmp_path):
+    slides = {f"good_{seed}": on_glass(mosaic(data, seed)) for seed in range(14)}
+    slides["x_blurred"] = np.asarray(Image.fromarray(slides.pop("good_0")).filter(ImageFilter.GaussianBlur(4)))
+    slides["x_green"] = on_glass(restained(mosaic(data, 20), (0.6, 0.2, 0.4)))
+    slides["x_pale"] = on_glass(243 - (243 - mosaic(data, 21).clip(0, 243)) // 4)
+    slides["x_pen"] = slides.pop("good_1")
+    slides["x_pen"][:, :200] = (30, 60, 170)
+    (tmp_path / "slides").mkdir()
+    for name, pixels in slides.items():
+        write_tiff(tmp_path / f"slides/{name}.tif", pixels)
+    pulmo("check", tmp_path / "slides", "--out", tmp_path / "out")
+
+    reasons = read_csv(tmp_path / "out/slides.csv").set_index("slide_id")["outlier"].dropna()
+    expected = {"x_blurred": "blurred", "x_green": "unusual colour", "x_pale": "pale", "x_pen": "pen marks"}
+    assert list(reasons.index) == list(expected) and all(expected[name] in reasons[name] for name in expected)
+    sheet = (tmp_path / "out/report.html").read_text().rpartition("Outliers come first")[2]
+    assert max(map(sheet.index, expected)) < sheet.index("good_")
+
+
+def test_few_of_a_thousand_ordinary_slides_are_outliers():
+    rng = np.random.default_rng(0)
+    spreads = {"focus": (0.4, 0.2), "stain_strength": (0.4, 0.25), "tiles": (3000, 0.9)}
+    spreads |= {"red_absorbed": (0.25, 0.12), "blue_absorbed": (0.25, 0.08)}
+    slides = pd.DataFrame({name: usual * rng.lognormal(0, sd, 1000) for name, (usual, sd) in spreads.items()})
+    slides.loc[777, "focus"] = 0.08
+    scores = score_outliers(slides.assign(ink=0.0))
+    assert scores["outlier_score"].idxmax() == 777 and (scores["outlier"] != "").sum() < 10

@@ -121,21 +121,24 @@ def test_bad_slides_fail_alone_and_say_why(extract, clean, tmp_path):
     assert "No slide is usable" in extract(slides / "void.svs", out=tmp_path / "other", status=2).err
 
 
-def test_a_slide_that_always_crashes_its_worker_fails_alone(extract, clean, tmp_path, monkeypatch):
+def test_after_a_crash_the_next_reader_is_tried_and_a_slide_that_crashes_them_all_fails_alone(
+    extract, clean, tmp_path, monkeypatch
+):
     def crashing(job, **options):
-        if job.source.slide_id == "a.b.1":
+        if job.source.skip_readers < {"a.b.1": 2, "a.b.2": 1}.get(job.source.slide_id, 0):
             (tmp_path / f"crash-{os.getpid()}").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         yield from read_job(job, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(extraction, "read_job", crashing)
-        assert "a.b.1: its worker crashed 3 times" in extract(clean / "slides", status=1).err
-    assert len(list(tmp_path.glob("crash-*"))) == 3
-    before = versions(tmp_path / "store")
+        assert "a.b.1: its worker crashed" in extract(clean / "slides", status=1).err
+    assert len(list(tmp_path.glob("crash-*"))) == 9
+    shards, before = shards_of(tmp_path / "store"), versions(tmp_path / "store")
+    assert {name: shard.info.reader for name, shard in shards.items()} == {"007": "cucim", "a.b.2": "openslide"}
+    assert cosines(shards["a.b.2"].embeddings, shards_of(clean / "store")["a.b.2"].embeddings).min() > 0.999
     extract(clean / "slides")
-    assert len(before) == 2 and before.items() < versions(tmp_path / "store").items()
-    assert_same_shards(tmp_path / "store", clean / "store")
+    assert len(versions(tmp_path / "store")) == 3 and before.items() < versions(tmp_path / "store").items()
 
 
 def test_killed_workers_and_split_slides_change_nothing(extract, clean, tmp_path, monkeypatch):
@@ -169,6 +172,7 @@ def test_resume_redoes_exactly_what_changed(extract, clean, tmp_path, monkeypatc
     shutil.copytree(clean / "store", store)
     shutil.rmtree(store / "ledger")
     before = versions(store)
+    extract(slides)
     make_slide(slides / "007.svs", seed=9, tiles=5)
     extract(slides)
     assert [name for name in IDS if versions(store)[name] != before[name]] == ["007"]

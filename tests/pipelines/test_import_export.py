@@ -4,7 +4,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from tests.support import read_csv, shards_of
+from pulmo_ray.base.records import Recipe, ShardInfo
+from pulmo_ray.features.shard import Shard, write_shard
+from pulmo_ray.features.store import Store
+from tests.support import assert_same_shards, read_csv, shards_of
 
 FEATURES = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
 # Column by column, as CLAM writes them. In raster order the rows are 0, 2, 1, 3.
@@ -106,3 +109,55 @@ def test_one_slide_in_two_orders_has_one_fingerprint(pulmo, tmp_path):
         h5(tmp_path / f"theirs/{name}.h5", feats=FEATURES[rows], coords=CORNERS[rows])
     pulmo("import", tmp_path / "theirs", "--encoder", "uni", "--out", tmp_path / "store")
     assert len({shard.info.fingerprint for shard in shards_of(tmp_path / "store").values()}) == 1
+
+
+def test_a_leading_axis_and_tridents_numpy_pickles_are_read(pulmo, tmp_path):
+    h5(tmp_path / "theirs/batch.h5", features=FEATURES[None], coords=CORNERS[None])
+    pt(tmp_path / "theirs/array.pt", FEATURES)
+    pulmo("import", tmp_path / "theirs", "--encoder", "uni", "--out", tmp_path / "store")
+    shards = shards_of(tmp_path / "store")
+    np.testing.assert_array_equal(shards["array"].embeddings, FEATURES.astype(np.float16))
+    np.testing.assert_array_equal(shards["batch"].embeddings, FEATURES.astype(np.float16)[RASTER])
+    np.testing.assert_array_equal(shards["batch"].corners, CORNERS[RASTER])
+
+
+def test_files_that_cannot_hold_features_say_why(pulmo, tmp_path):
+    h5(tmp_path / "theirs/good.h5", features=FEATURES)
+    h5(tmp_path / "theirs/narrow.h5", features=FEATURES, coords=CORNERS[:, :1])
+    h5(tmp_path / "theirs/tiny.h5", features=FEATURES * 1e-9)
+    with h5py.File(tmp_path / "theirs/vast.h5", "w") as file:
+        file.create_dataset("features", (10**9, 8), np.float32, chunks=True)
+    said = pulmo("import", tmp_path / "theirs", "--encoder", "uni", "--out", tmp_path / "store", status=1).err
+    assert "coords of shape (4, 1)" in said and "round to nothing" in said and "more than it can hold" in said
+
+
+@pytest.mark.parametrize("states_its_recipe", [True, False])
+def test_an_export_from_two_scanners_comes_back_whole(pulmo, tmp_path, states_its_recipe):
+    scanners = {"aperio": (0.2527, 512), "hamamatsu": (0.2265, 565)}
+    for name, (mpp, side) in scanners.items():
+        recipe = Recipe(encoder="uni", tile_um=128)
+        info = ShardInfo(slide_id=name, fingerprint=name, recipe=recipe, tiles=4, mpp=mpp, tile_px=side)
+        shard = Shard(info, (FEATURES * mpp).astype(np.float16), CORNERS[RASTER], None)
+        write_shard(Store(str(tmp_path / "store")).shard_url("uni", name), shard)
+    pulmo("export", tmp_path / "store", "--out", tmp_path / "out")
+    for path in [] if states_its_recipe else (tmp_path / "out").rglob("*.h5"):
+        with h5py.File(path, "r+") as file:
+            del file.attrs["pulmo_recipe"]
+    pulmo("import", tmp_path / "out", "--encoder", "uni", "--out", tmp_path / "back")
+    assert_same_shards(tmp_path / "store", tmp_path / "back")
+    infos = {name: shard.info for name, shard in shards_of(tmp_path / "back").items()}
+    assert {name: (info.mpp, info.tile_px) for name, info in infos.items()} == scanners
+    assert {info.recipe.tile_um for info in infos.values()} == {128}
+
+
+def test_clams_layout_has_what_its_loader_opens(pulmo, tmp_path):
+    trident(tmp_path / "theirs")
+    pulmo("import", tmp_path / "theirs", "--encoder", "uni", "--out", tmp_path / "store")
+    pulmo("export", tmp_path / "store", "--layout", "clam", "--out", tmp_path / "out")
+    tensor = torch.load(tmp_path / "out/features_uni/pt_files/007.pt")
+    assert tensor.dtype == torch.float32
+    with h5py.File(tmp_path / "out/features_uni/h5_files/007.h5") as file:
+        np.testing.assert_array_equal(file["features"], tensor)
+        np.testing.assert_array_equal(file["coords"], CORNERS[RASTER])
+    pulmo("import", tmp_path / "out", "--encoder", "uni", "--out", tmp_path / "back")
+    assert_same_shards(tmp_path / "store", tmp_path / "back")

@@ -9,25 +9,7 @@ from PIL import Image, ImageDraw
 from pulmo_ray.base.errors import SlideError
 from pulmo_ray.slides.generate import write_svs
 from pulmo_ray.slides.grid import lay_grid
-from tests.support import make_slide, open_one, section, write_scn
-
-
-def masks_of(path, **options):
-    with open_one(path, **options) as opened:
-        return opened.masks
-
-
-def corners_of(path, **options):
-    with open_one(path, **options) as opened:
-        grid = opened.grid(256, 0)
-    return set(zip(grid.x.tolist(), grid.y.tolist(), strict=True))
-
-
-def test_real_pen_is_not_tissue(data):
-    tissue, ink = masks_of(data / "overviews/histoqc_pen_green.png", mpp=16)
-    pen = np.asarray(Image.open(data / "overviews/histoqc_pen_green_mask.png").convert("L")) > 127
-    assert tissue[pen].mean() < 0.1 < 0.9 < ink[pen].mean()
-    assert tissue.mean() > 0.05
+from tests.support import corners_of, make_slide, masks_of, open_one, section, write_scn
 
 
 def test_a_real_coverslip_edge_is_not_tissue(data):
@@ -110,6 +92,37 @@ def test_a_bounds_offset_moves_tiles_and_qupath_masks_alike(tmp_path):
     (masks := tmp_path / "masks").mkdir()
     (masks / "a.geojson").write_text(json.dumps({"type": "Polygon", "coordinates": [square(256, 512, 256)]}))
     assert corners_of(path, masks=masks) == {(3072 + 256, 1280 + 512)}
+
+
+def area(x, y, side, **properties):
+    return {
+        "type": "Feature",
+        "properties": properties,
+        "geometry": {"type": "Polygon", "coordinates": [square(x, y, side)]},
+    }
+
+
+def test_tridents_masks_count_from_the_slides_corner(tmp_path):
+    path, place = write_scn(tmp_path / "a.scn", section()), (3072 + 256, 1280 + 512)
+    for feature, origin in [
+        (area(*place, 256, tissue_id=0), "auto"),
+        (area(*place, 256), "slide"),
+        (area(256, 512, 256, tissue_id=0), "bounds"),
+    ]:
+        (tmp_path / "a.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": [feature]}))
+        assert corners_of(path, masks=tmp_path, mask_origin=origin) == {place}
+
+
+def test_what_qupath_ignores_is_no_tissue(tmp_path):
+    path = make_slide(tmp_path / "a.svs")
+    ignored, region = (
+        area(512, 512, 256, classification={"name": "Ignore*"}),
+        area(256, 256, 512, classification={"name": "Region*"}),
+    )
+    (tmp_path / "a.geojson").write_text(json.dumps([ignored, region]))
+    assert corners_of(path, masks=tmp_path) == {(256, 256), (256, 512), (512, 256)}
+    (tmp_path / "a.geojson").write_text(json.dumps([ignored]))
+    assert corners_of(path) ^ corners_of(path, masks=tmp_path) == {(512, 512)}
 
 
 @given(st.integers(0, 999), st.integers(2, 9), st.integers(3, 20))

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from safetensors.torch import load
 import pulmo_ray
 from pulmo_ray.encoders.network import load_network
 from pulmo_ray.encoders.resolve import resolve_encoders
+from pulmo_ray.features.shard import read_shard, write_shard
 from tests.support import files_in, read_csv, shards_of
 
 TASK = {"labels": "labels.csv", "where": "batch=old", "folds": 3, "epochs": 8, "precision": "fp32"}
@@ -155,6 +157,21 @@ def test_a_study_goes_on_without_extracting_or_training(cluster, version_1):
     assert written_at("study/stores/*/features/*/*", "study/tasks/pattern/trials/*") == work
     after = probabilities("study/tasks/pattern/external/hospital_b/predictions.csv")
     pd.testing.assert_frame_equal(after, before, atol=1e-6)
+
+
+def test_extract_keeps_the_slides_whose_tiles_stay_and_does_the_others_again(cluster, version_1):
+    store = "study/stores/development"
+    [moved] = Path(store).glob("features/*/G003-1.parquet")
+    shard = read_shard(str(moved))
+    write_shard(str(moved), replace(shard, corners=shard.corners + 128))
+    before = written_at(f"{store}/features/*/*")
+    summary = pulmo_ray.extract("a/slides", encoder="tiny", out=store).summary
+    assert "9 slides are kept" in summary and "1 slide is extracted again, with other tiles: G003-1" in summary
+    assert [path for path, time in written_at(f"{store}/features/*/*").items() if time != before[path]] == [moved]
+    np.testing.assert_array_equal(read_shard(str(moved)).corners, shard.corners)
+    again = pulmo_ray.extract("a/slides", encoder="tiny", out=store).summary
+    assert "Nothing new" in again and "tissue finder" not in again
+    pulmo_ray.train(store, labels="a/labels.csv", target="pattern", aggregator="mean", folds=2, epochs=1, out="mixed")
 
 
 def test_a_model_predicts_from_slides_into_its_earlier_folder(cluster, version_1):

@@ -1,7 +1,7 @@
 """Look at one slide."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pulmo_ray.base.errors import SlideError
@@ -10,6 +10,7 @@ from pulmo_ray.config.slides import CheckConfig
 from pulmo_ray.slides.grid import tile_geometry
 from pulmo_ray.slides.opened import OpenedSlide, opened
 from pulmo_ray.slides.preview import mask_png, previews
+from pulmo_ray.slides.quality import measure_colour, measure_focus
 from pulmo_ray.slides.sources import Source
 
 
@@ -20,12 +21,13 @@ class Look:
     source: Source
     row: dict[str, Any]
     pictures: dict[str, bytes] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
 
-def look_at(source: Source, config: CheckConfig) -> Iterator[Look]:
+def look_at(source: Source, config: CheckConfig, skip_readers: int = 0) -> Iterator[Look]:
     look = Look(source, {"status": "ok", "tiles": 0, "reason": ""})
     try:
-        with opened(source, config.tissue, config.cache_gb) as slide:
+        with opened(replace(source, skip_readers=skip_readers), config.tissue, config.cache_gb) as slide:
             _fill(look, slide, config)
     except SlideError as error:
         look.row |= {"status": "failed", "reason": str(error)}
@@ -43,10 +45,13 @@ def _fill(look: Look, opened: OpenedSlide, config: CheckConfig) -> None:
     row["tissue"] = tissue.mean()
     row["tissue_mm2"] = tissue.mean() * slide.size[0] * slide.size[1] * mpp**2 / 1e6
     row["ink"] = None if ink is None else ink.sum() / max((ink | tissue).sum(), 1)
+    row |= measure_colour(opened.overview.pixels, tissue)
+    look.notes = slide.notes
     look.pictures["mask"] = mask_png(tissue)
     look.pictures["preview"], look.pictures["thumbnail"] = previews(opened.overview.pixels, tissue, ink)
     tile_px, level = tile_geometry(slide, mpp, config.field_of_view(), Transform().resize)
-    row |= {"tile_px": tile_px, "tiles": len(opened.grid(tile_px, level))}
+    grid = opened.grid(tile_px, level)
+    row |= {"tile_px": tile_px, "tiles": len(grid), "focus": measure_focus(slide, mpp, grid)}
     if not row["tiles"]:
         row |= {"status": "empty", "reason": opened.why_empty(tile_px)}
     elif opened.overview.damaged.any():

@@ -9,7 +9,7 @@ from typing import Any, Self
 from pulmo_ray.base.errors import PulmoError, SlideError
 from pulmo_ray.base.pace import Pace
 from pulmo_ray.features.assembly import Assembly
-from pulmo_ray.features.ledger import Entry, Ledger
+from pulmo_ray.features.ledger import REDONE, Entry, Ledger
 from pulmo_ray.features.slide_table import save_all
 from pulmo_ray.pipelines.extract.plan import Job, attempt_of
 from pulmo_ray.pipelines.extract.workers import Message
@@ -25,6 +25,7 @@ class Collector:
         self.seconds: dict[str, Counter[str]] = defaultdict(Counter)
         self._jobs = {job.source.slide_id: job for job in jobs}
         self._ledgers = ledgers
+        self._notes: dict[str, tuple[str, ...]] = {}
         self._open = {(job.source.slide_id, name) for job in jobs for name in job.known}
         self._assemblies: dict[tuple[str, str], Assembly] = {}
         self._writers = ThreadPoolExecutor(_WRITERS)
@@ -52,6 +53,12 @@ class Collector:
         ]
         return [job for job in jobs if job.known]
 
+    def try_next_readers(self) -> None:
+        """Start the unfinished slides again, without the reader that crashed on them."""
+        self._assemblies.clear()
+        for job in self.unfinished():
+            self._jobs[job.source.slide_id] = replace(job, source=job.source.with_next_reader())
+
     def fail_unfinished(self, reason: str) -> None:
         for key in sorted(self._open):
             self._end(key, Entry(status="failed", reason=reason))
@@ -60,6 +67,8 @@ class Collector:
         if not self.seconds:  # The rate leaves out the wait for workers.
             self._bar.unpause()
         self.seconds[message.slide_id].update(message.seconds)
+        if message.notes:
+            self._notes[message.slide_id] = message.notes
         for name, verdict in message.verdicts.items():
             if (message.slide_id, name) in self._open:
                 self._end((message.slide_id, name), verdict, message.fingerprint)
@@ -99,8 +108,13 @@ class Collector:
         shard = self._assemblies[key].shard()
         del self._assemblies[key]
         self._close(key)
-        attempt = attempt_of(self._jobs[key[0]].source)
-        self._writes.append(self._writers.submit(self._ledgers[key[1]].publish, shard, attempt))
+        (slide_id, name), ledger = key, self._ledgers[key[1]]
+        job, reasons = self._jobs[slide_id], list(self._notes.get(slide_id, ()))
+        before = ledger.entries.get(slide_id)
+        was_empty = before is not None and before.status == "empty" and ledger.is_outdated(slide_id)
+        if was_empty or (name in job.footprints and job.known[name] == shard.info.origin):
+            reasons.append(REDONE)
+        self._writes.append(self._writers.submit(ledger.publish, shard, attempt_of(job.source), "; ".join(reasons)))
 
     def _end(self, key: tuple[str, str], verdict: Entry, fingerprint: str | None = None) -> None:
         self._close(key)

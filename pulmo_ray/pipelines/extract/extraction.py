@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from pulmo_ray.base import storage
+from pulmo_ray.base.errors import CRASHED
 from pulmo_ray.base.records import Recipe
 from pulmo_ray.config.slides import EncodeOptions
 from pulmo_ray.encoders.resolve import Encoder
@@ -15,9 +17,8 @@ from pulmo_ray.features.provenance import Provenance, write_provenance
 from pulmo_ray.features.slide_table import save_all
 from pulmo_ray.features.store import Store
 from pulmo_ray.pipelines.extract.collector import Collector
-from pulmo_ray.pipelines.extract.plan import Job, divide, plan_jobs
+from pulmo_ray.pipelines.extract.plan import Job, divide, plan_jobs, with_footprints
 from pulmo_ray.pipelines.extract.workers import EncodeTiles, Message, read_job, warm_reader
-from pulmo_ray.pipelines.runtime.failures import CRASHED
 from pulmo_ray.pipelines.runtime.nodes import Workers, find_workers
 from pulmo_ray.pipelines.runtime.paths import require_visible
 from pulmo_ray.pipelines.runtime.resources import Layout, plan_layout
@@ -25,7 +26,7 @@ from pulmo_ray.pipelines.runtime.session import ray_session
 from pulmo_ray.pipelines.runtime.shipping import Shipment
 from pulmo_ray.pipelines.runtime.stream import stream
 from pulmo_ray.pipelines.runtime.warm import WarmPool
-from pulmo_ray.slides.sources import Source
+from pulmo_ray.slides.sources import MAX_READERS, Source
 
 # Tiles to a message: about a second of a CPU's work, or several batches of a GPU's.
 MESSAGE_TILES = {"cpu": 64, "cuda": 512}
@@ -70,10 +71,15 @@ class Extraction:
             save_all(self.ledgers.values())  # Also finds out now whether the stores can be written.
         if not jobs:
             return 0
+        if any(ledger.is_outdated(job.source.slide_id) for job in jobs for ledger in self.ledgers.values()):
+            with ThreadPoolExecutor(16) as pool:
+                jobs = list(pool.map(partial(with_footprints, ledgers=self.ledgers), jobs))
         with ray_session(self.options.address), Collector(jobs, self.ledgers) as collector:
             streamer, readers = self._warm or self._cold(jobs, sum(source.size for source in sources))
-            for message in streamer(lambda: divide(collector.unfinished(), readers)):
-                collector.take(message)
+            for _ in range(MAX_READERS):
+                for message in streamer(lambda: divide(collector.unfinished(), readers)):
+                    collector.take(message)
+                collector.try_next_readers()
             collector.fail_unfinished(CRASHED)
         self.seconds |= collector.seconds
         return collector.encoded

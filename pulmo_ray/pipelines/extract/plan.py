@@ -1,10 +1,13 @@
 """Which slides are left to extract, and how they are divided among the readers."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from pulmo_ray.base.errors import SlideError
 from pulmo_ray.base.records import Origin
 from pulmo_ray.features.ledger import Attempt, Entry, Ledger
+from pulmo_ray.features.shard import read_corners
+from pulmo_ray.slides.grid import Footprint
 from pulmo_ray.slides.sources import Source
 
 _MIN_PART_BYTES = 16 * 2**20
@@ -12,11 +15,15 @@ _MIN_PART_BYTES = 16 * 2**20
 
 @dataclass(frozen=True)
 class Job:
-    """`known` has the encoders to run, each with the origin of the shard that it has already, if any."""
+    """`known` has the encoders to run, each with the origin of the shard that it has already, if any.
+
+    `footprints` has the tiles of those shards that an earlier tissue finder chose.
+    """
 
     source: Source
     known: dict[str, Origin | None]
     part: tuple[int, int] = (0, 1)
+    footprints: dict[str, Footprint] = field(default_factory=dict)
 
 
 def attempt_of(source: Source) -> Attempt:
@@ -39,6 +46,20 @@ def plan_jobs(sources: list[Source], ledgers: dict[str, Ledger], precision: str)
         if known:
             jobs.append(Job(source, known))
     return jobs
+
+
+def with_footprints(job: Job, ledgers: dict[str, Ledger]) -> Job:
+    """Add the tiles that an earlier tissue finder chose, so that a reader can tell whether they still serve."""
+    slide_id, known, footprints = job.source.slide_id, dict(job.known), {}
+    for name in job.known:
+        ledger = ledgers[name]
+        if known[name] and ledger.is_outdated(slide_id) and (shard := ledger.entries[slide_id].shard):
+            try:
+                corners = read_corners(ledger.store.shard_url(ledger.encoder, slide_id), shard.bytes)
+                footprints[name] = Footprint.of(corners)
+            except SlideError:
+                known[name] = None
+    return replace(job, known=known, footprints=footprints)
 
 
 def divide(jobs: list[Job], readers: int) -> list[Job]:

@@ -14,7 +14,7 @@ from pulmo_ray.base.errors import SlideError
 from pulmo_ray.base.records import Origin, Recipe, ShardInfo
 from pulmo_ray.encoders.resolve import Encoder
 from pulmo_ray.features.assembly import Piece
-from pulmo_ray.features.ledger import Entry
+from pulmo_ray.features.ledger import KEPT, Entry
 from pulmo_ray.pipelines.extract.plan import Job
 from pulmo_ray.pipelines.runtime.resources import Layout
 from pulmo_ray.pipelines.runtime.shipping import Shipment
@@ -37,6 +37,7 @@ class Message:
     encoded: dict[str, tuple[np.ndarray, str]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     fingerprint: str | None = None
+    notes: tuple[str, ...] = ()
 
 
 def read_job(
@@ -83,7 +84,7 @@ def _read_slide(
     groups = defaultdict(dict)  # type: ignore[var-annotated]
     for name, recipe in recipes.items():
         assert recipe.transform
-        if job.known[name] == origin:  # Touched, moved or copied, but the same.
+        if job.known[name] == origin and name not in job.footprints:  # Touched, moved or copied, but the same.
             yield Message(slide_id, {name: Entry(status="done")})
             continue
         try:
@@ -94,11 +95,17 @@ def _read_slide(
     for (tile_px, level, tissue), group in groups.items():
         opened.use(tissue)
         grid = opened.grid(tile_px, level)
+        for name in job.footprints.keys() & group.keys():
+            if job.known[name] == origin and job.footprints[name].is_close_to(grid):
+                del group[name]
+                yield Message(slide_id, {name: Entry(status="done", reason=KEPT)})
+        if not group:
+            continue
         if not len(grid):
             verdict = Entry(status="empty", reason=opened.why_empty(tile_px), reader=slide.reader, mpp=mpp)
             yield Message(slide_id, dict.fromkeys(group, verdict))
             continue
-        yield Message(slide_id)  # Marks the end of the time for finding tissue.
+        yield Message(slide_id, notes=slide.notes)  # Marks the end of the time for finding tissue.
         infos = {
             name: ShardInfo(
                 **origin.model_dump(),

@@ -9,6 +9,7 @@ import pandas as pd
 from pydantic import FiniteFloat
 
 from pulmo_ray.base.documents import Format, key_for, read_document, write_document
+from pulmo_ray.base.errors import CRASHED
 from pulmo_ray.base.manifest import Output
 from pulmo_ray.base.pace import Pace
 from pulmo_ray.base.records import Probability, Record
@@ -18,7 +19,6 @@ from pulmo_ray.features.ledger import Attempt
 from pulmo_ray.pipelines.predict.models import Frozen
 from pulmo_ray.pipelines.predict.supply import Supply
 from pulmo_ray.pipelines.predict.workers import Question, Reply
-from pulmo_ray.pipelines.runtime.failures import CRASHED
 from pulmo_ray.pipelines.runtime.progress import progress_bar
 
 FORMAT = Format(2, checksum_since=2)

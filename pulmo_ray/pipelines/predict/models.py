@@ -7,7 +7,7 @@ from pulmo_ray.base import storage
 from pulmo_ray.base.documents import key_for
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.names import short_names
-from pulmo_ray.base.records import DecisionRule, Recipe
+from pulmo_ray.base.records import DecisionRule, Recipe, with_tile_size_of
 from pulmo_ray.cohort.overlap import Roster
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.mil.card import ModelCard, read_folder
@@ -71,15 +71,17 @@ def require_recipe(model: Frozen, found: Recipe, where: str, config: PredictConf
     wanted = model.card.recipe
     if found == wanted:
         return
-    if not (wanted.imported_from and found.imported_from):
-        if (wanted.imported_from or found.imported_from) and not config.assume_recipe:
-            side = f"{model.url} was trained on" if wanted.imported_from else f"{where} holds"
+    if not (wanted.is_unknown and found.is_unknown):
+        if (wanted.is_unknown or found.is_unknown) and not config.assume_recipe:
+            side = f"{model.url} was trained on" if wanted.is_unknown else f"{where} holds"
             raise InputError(
                 f"{side} imported features, whose recipe is unknown. If both sides have the same weights, tile size "
                 "and preprocessing, say so with --assume-recipe."
             )
     elif not config.assume_recipe:
-        wanted.require_same(found, where, f"{model.url} cannot use them, unless you give --assume-recipe.")
+        wanted.require_same(
+            with_tile_size_of(wanted, found), where, f"{model.url} cannot use them, unless you give --assume-recipe."
+        )
     ours, theirs = dict(wanted), dict(found)
     unknown = {name for name in ours if None in (ours[name], theirs[name])} | {"imported_from", "pretrained"}
     if wanted.tiling and found.tiling:

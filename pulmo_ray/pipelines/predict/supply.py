@@ -73,7 +73,7 @@ class FromSlides:
         for model in models:
             encoder = encoders[names[model.name]]
             recipe = _recipe(model, encoder, config)
-            key = f"{recipe.encoder}-{key_for(recipe)[:8]}"
+            key = f"{recipe.encoder}-{key_for(recipe.unversioned)[:8]}"
             if key not in self._shared:
                 self.extraction.add(key, encoder, recipe, Store(storage.join(config.out, "stores", key)))
                 self._shared[key] = Supply(encoder.seen, encoder.spec.pretrained_on)
@@ -96,9 +96,9 @@ class FromSlides:
 
 def _encoder_name(model: Frozen, config: PredictConfig) -> str:
     recipe, folder = model.card.recipe, model.card.encoder_folder
-    if recipe.imported_from:
+    if recipe.is_unknown:
         require_recipe(model, Recipe(encoder=recipe.encoder), config.slides, config)
-    elif not folder:
+    elif not folder and not (recipe.imported_from and config.encoder):
         return recipe.encoder.replace("timm-", "timm:", 1) if is_folder(recipe.encoder) else recipe.encoder
     if not config.encoder and folder and not storage.list_files(folder):
         raise InputError(f"{model.url} needs the encoder that was at {folder}. Say where it is now with --encoder.")

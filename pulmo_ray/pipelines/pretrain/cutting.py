@@ -70,12 +70,13 @@ class Cutter:
         with opened(source, self.tissue, cache_gb) as slide:
             return len(self.grid(slide))
 
-    def cut(self, item: Item, cache_gb: float) -> Iterator[Cut]:
+    def cut(self, item: Item, cache_gb: float, skip_readers: int = 0) -> Iterator[Cut]:
         from pulmo_ray.base.devices import prepare_process
 
         prepare_process(threads=1)
         cut = Cut(item.url)
-        tiles = (jpeg for source in item.sources for jpeg in self._tiles(source, item.is_patches, cache_gb, cut))
+        sources = [replace(source, skip_readers=skip_readers) for source in item.sources]
+        tiles = (jpeg for source in sources for jpeg in self._tiles(source, item.is_patches, cache_gb, cut))
         while shard := list(islice(tiles, _SHARD_TILES)):
             shard = [shard[row] for row in np.random.default_rng(len(shard)).permutation(len(shard))]
             storage.write(f"{item.url}-{len(cut.sizes)}.jpegs", b"".join(shard))

@@ -5,19 +5,18 @@ from functools import partial
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import key_for
-from pulmo_ray.base.errors import InputError, SlideError, some
+from pulmo_ray.base.errors import CRASHED, InputError, SlideError, some
 from pulmo_ray.base.names import PICTURE_SUFFIXES
 from pulmo_ray.base.tables import TABLE_SUFFIXES
 from pulmo_ray.cohort.exposure import excluded
 from pulmo_ray.config.pretrain import PretrainConfig
 from pulmo_ray.encoders.catalogue import EncoderSpec
 from pulmo_ray.pipelines.pretrain.cutting import Cut, Cutter, Item
-from pulmo_ray.pipelines.runtime.failures import CRASHED
 from pulmo_ray.pipelines.runtime.paths import require_visible
 from pulmo_ray.pipelines.runtime.progress import progress_bar
 from pulmo_ray.pipelines.runtime.resources import readers_alone
 from pulmo_ray.pipelines.runtime.stream import stream
-from pulmo_ray.slides.sources import Source, find_slides
+from pulmo_ray.slides.sources import MAX_READERS, Source, find_slides
 
 _GROUPED_PATCHES = 256
 
@@ -38,7 +37,9 @@ class Tiles:
 
     def __init__(self, sources: list[Source], spec: EncoderSpec, config: PretrainConfig) -> None:
         self.config, self.folder = config, config.tiles or storage.join(config.out, "tiles")
-        self.cutter = Cutter(spec.transform, config.field_of_view(spec.tile_um), config.tissue, config.tiles_per_slide)
+        # Tiles that an earlier tissue finder chose still serve, and a run that has begun must go on with them.
+        tissue = config.tissue.unversioned
+        self.cutter = Cutter(spec.transform, config.field_of_view(spec.tile_um), tissue, config.tiles_per_slide)
         kinds: dict[bool, list[Source]] = {False: [], True: []}
         for source in sorted(sources, key=lambda source: (source.slide_id, source.url)):
             is_bare = source.url.lower().endswith(PICTURE_SUFFIXES) and not (source.mpp or source.fallback_mpp)
@@ -82,8 +83,9 @@ class Tiles:
         remote = any(storage.is_remote(item.sources[0].url) for item in items)
         read = partial(self.cutter.cut, cache_gb=self.config.cache_gb)
         with progress_bar("tiles", "files", sum(len(item.sources) for item in items)) as bar:
-            for cut in stream(self.unfinished, read, readers_alone(remote)):
-                bar.update(len(cut.slides) * (cut.url not in self.cuts))
-                self.cuts[cut.url] = cut
+            for skipped in range(MAX_READERS):
+                for cut in stream(self.unfinished, partial(read, skip_readers=skipped), readers_alone(remote)):
+                    bar.update(len(cut.slides) * (cut.url not in self.cuts))
+                    self.cuts[cut.url] = cut
         for item in self.unfinished():
             self.cuts[item.url] = Cut(item.url, [(s.slide_id, s.url, None, 0, CRASHED) for s in item.sources])

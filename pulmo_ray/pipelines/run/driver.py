@@ -95,7 +95,8 @@ class _Work:
         for name, cohort in self.study.cohorts.items():
             if (table := earlier_check(cohort.check, self.found.sources[name])) is None:
                 say(f"Checking the {len(self.found.sources[name]):,} slides of {name}.")
-                table = run_check(cohort.check, self.found.sources[name])
+                table = run_check(cohort.check, self.found.sources[name], self.found.notes[name])
+            self.page.notes += [f"{name}: {note}" for note in self.found.notes[name]]
             self.checked[name] = table
         require_no_copies(self.study, self.found, self.checked)
 
@@ -118,6 +119,7 @@ class _Work:
             config.model_copy(update={"encoder": encoders, "weights": weights}), self.found.sources[cohort], []
         )
         self.failures += [f"{cohort}: {failure}" for failure in outcome.failures]
+        self.page.notes += [f"{cohort}: {line}" for line in outcome.summary.splitlines() if "tissue finder" in line]
         self.page.add_slides(cohort, outcome.table)
 
     def _sweep_config(self, task: StudyTask) -> SweepConfig:

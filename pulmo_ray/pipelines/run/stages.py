@@ -5,6 +5,7 @@ import pandas as pd
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import Format, key_for, read_document, write_document
 from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.records import TISSUE_METHOD
 from pulmo_ray.cohort.overlap import Roster, find_overlap
 from pulmo_ray.config.pretrain import DinoOptions, PretrainConfig
 from pulmo_ray.config.slides import CheckConfig, TilingOptions
@@ -19,7 +20,8 @@ _FACTS = ["slide_id", "status", "scanner", "mpp", "ink", "tiles", "fingerprint"]
 
 
 def _check_key(config: CheckConfig, sources: list[Source]) -> str:
-    return key_for(config.model_dump(include=set(TilingOptions.model_fields)), [(s.slide_id, s.stamp) for s in sources])
+    tiling = config.model_dump(include=set(TilingOptions.model_fields))
+    return key_for(tiling, TISSUE_METHOD, [(source.slide_id, source.stamp) for source in sources])
 
 
 def earlier_check(config: CheckConfig, sources: list[Source]) -> pd.DataFrame | None:
@@ -30,8 +32,8 @@ def earlier_check(config: CheckConfig, sources: list[Source]) -> pd.DataFrame | 
     return pd.DataFrame(done["slides"]).astype({"mpp": float, "ink": float})
 
 
-def run_check(config: CheckConfig, sources: list[Source]) -> pd.DataFrame:
-    table = check(config, sources, []).table[_FACTS]
+def run_check(config: CheckConfig, sources: list[Source], notes: list[str]) -> pd.DataFrame:
+    table = check(config, sources, notes).table[_FACTS]
     write_document(
         storage.join(config.out, "done.json"), FORMAT, key=_check_key(config, sources), slides=table.to_dict("list")
     )

@@ -19,7 +19,7 @@ from pulmo_ray.pipelines.sweep.grid import points_of
 
 OWN_FILES = SUMMARY, SETTINGS = "summary.csv", "settings.json"
 _TASK = SweepConfig.model_fields.keys() - {"store", "labels", "out", "cohort", "address"}
-_COHORT = {"slides", "labels", "mpp", "masks", "tasks", "by", "ids_coincide", *LabelOptions.model_fields}
+_COHORT = {"slides", "labels", "mpp", "masks", "mask_origin", "tasks", "by", "ids_coincide", *LabelOptions.model_fields}
 _SHARED = _TASK | EncodeOptions.model_fields.keys() - {"slides", "masks"} | {"out", "workers", "note"}
 _PRETRAIN = PretrainConfig.model_fields.keys() - {"out", "address"}
 # Of the shared keys, pretraining takes these. Its batch and learning rate are not those of the slide-level models.

@@ -39,6 +39,8 @@ class Survey:
     pretraining: list[Source]
     base: Encoder | None
     used: dict[tuple[str, str], set[str]]
+    # By cohort, on the files that were passed over.
+    notes: dict[str, list[str]]
 
     def slide_ids(self, cohort: str) -> set[str]:
         return {source.slide_id for source in self.sources[cohort]}
@@ -57,11 +59,12 @@ def weights_for(given: str | None, encoders: list[Encoder]) -> str | None:
 
 
 def survey(study: Study) -> Survey:
-    sources, cohorts, home = {}, {}, study.cohorts[study.development]
+    sources, notes, cohorts, home = {}, {}, {}, study.cohorts[study.development]
     for name, cohort in study.cohorts.items():
         with located(cohort.scope, study.shared):
             edited = edited_masks(storage.join(cohort.check.out, "masks"))
-            sources[name] = with_masks(find_slides(cohort.check)[0], edited)
+            listed, notes[name] = find_slides(cohort.check)
+            sources[name] = with_masks(listed, edited)
             require_distinct(sources[name], cohort.check.slides)
     # Until the slides are read, each one's path stands for its content.
     ids = {name: {source.slide_id: [source.url] for source in own} for name, own in sources.items()}
@@ -102,7 +105,7 @@ def survey(study: Study) -> Survey:
     needs_weights = any(AGGREGATORS[p.aggregator].weights for t in study.tasks.values() for p in points_of(t.sweep))
     if given and not needs_weights and not weights_for(given, [*encoders.values(), *filter(None, [base])]):
         raise study.shared.error(f"{given} holds no weights for this study's models.", "weights")
-    return Survey(sources, encoders, cohorts, tested, kept, base, used)
+    return Survey(sources, encoders, cohorts, tested, kept, base, used, notes)
 
 
 def _development(task: StudyTask, urls: Contents) -> Cohort:

@@ -6,9 +6,6 @@ from typing import Any
 
 from pulmo_ray.base.errors import OutageError, PulmoError
 
-TRIES = 3
-CRASHED = f"its worker crashed {TRIES} times while on this slide (a fault in a decoder, or too little memory)"
-
 
 def crashed(what: str, error: BaseException | str) -> OutageError:
     cause = str(error).strip().splitlines()[-1]

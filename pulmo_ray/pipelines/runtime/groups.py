@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from pulmo_ray.base.errors import InputError, PulmoError
-from pulmo_ray.pipelines.runtime.failures import TRIES, abandon, crashed, unwrapped
+from pulmo_ray.base.errors import TRIES, InputError, PulmoError
+from pulmo_ray.pipelines.runtime.failures import abandon, crashed, unwrapped
 from pulmo_ray.pipelines.runtime.nodes import Workers, attempts, on_node
 from pulmo_ray.pipelines.runtime.session import enter_worker
 

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pulmo_ray.base.errors import PulmoError
-from pulmo_ray.pipelines.runtime.failures import TRIES
+from pulmo_ray.base.errors import TRIES, PulmoError
 from pulmo_ray.pipelines.runtime.nodes import attempts, on_node
 from pulmo_ray.pipelines.runtime.resources import Layout
 from pulmo_ray.pipelines.runtime.session import enter_worker

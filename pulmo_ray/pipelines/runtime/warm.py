@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-from pulmo_ray.pipelines.runtime.failures import TRIES, unwrapped
+from pulmo_ray.base.errors import TRIES
+from pulmo_ray.pipelines.runtime.failures import unwrapped
 from pulmo_ray.pipelines.runtime.resources import Layout
 from pulmo_ray.pipelines.runtime.session import enter_worker
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.errors import TRIES, InputError
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.mil.registry import AGGREGATORS
-from pulmo_ray.pipelines.runtime.failures import TRIES, crashed
+from pulmo_ray.pipelines.runtime.failures import crashed
 from pulmo_ray.pipelines.runtime.nodes import attempts, find_workers
 from pulmo_ray.pipelines.runtime.paths import require_visible
 from pulmo_ray.pipelines.runtime.session import environment, ray_session

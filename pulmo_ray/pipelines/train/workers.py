@@ -12,11 +12,12 @@ import torch
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.devices import prepare_process
+from pulmo_ray.base.errors import TRIES
 from pulmo_ray.base.states import unpack_state
 from pulmo_ray.features.bags import Bags
 from pulmo_ray.mil.fit import Fit, FoldTask
 from pulmo_ray.mil.progress import Progress
-from pulmo_ray.pipelines.runtime.failures import TRIES, abandon, crashed, unwrapped
+from pulmo_ray.pipelines.runtime.failures import abandon, crashed, unwrapped
 from pulmo_ray.pipelines.runtime.groups import run_group
 from pulmo_ray.pipelines.runtime.nodes import Workers, attempts, on_node, this_node
 from pulmo_ray.pipelines.runtime.session import enter_worker
