@@ -10,10 +10,7 @@ ENV PATH=/opt/pulmo/bin:$PATH
 
 WORKDIR /opt/pulmo/source
 COPY constraints.txt ./
-RUN pip install --no-cache-dir --constraint constraints.txt torch torchvision ninja packaging setuptools wheel
-# mamba-ssm has no wheels, and its build imports torch without asking for it.
-RUN MAMBA_FORCE_BUILD=TRUE MAMBA_KEEP_CUDA_BUILD=TRUE MAX_JOBS=4 \
-    pip install --no-cache-dir --no-build-isolation torch==2.14.1 mamba-ssm==2.3.2.post1
+RUN pip install --no-cache-dir --constraint constraints.txt torch torchvision
 
 COPY pyproject.toml README.md LICENSE ./
 COPY pulmo_ray pulmo_ray

@@ -8,9 +8,9 @@ import numpy as np
 from sklearn import metrics
 
 from benchmarks.common import PULMO, peak_memory, print_row, timed
-from pulmo_ray.base.predictions import Classified
+from pulmo_ray.evaluation.metrics import metrics_table
+from pulmo_ray.stats.predictions import Classified
 from pulmo_ray.stats.resampling import Resampler
-from pulmo_ray.stats.scores import score_table
 from tests.support import random_classified, reader_study, survival
 
 
@@ -25,7 +25,7 @@ def scikit_learn_loop(found: Classified, rng: np.random.Generator) -> None:
 def main() -> None:
     rng = np.random.default_rng(0)
     found, seconds = random_classified(rng, 1000, 4), []
-    for work in (lambda: score_table(found, Resampler(), 1), lambda: scikit_learn_loop(found, rng)):
+    for work in (lambda: metrics_table(found, Resampler(), 1), lambda: scikit_learn_loop(found, rng)):
         started = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - started)

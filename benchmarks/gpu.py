@@ -12,28 +12,32 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from pulmo_ray.base.devices import DTYPES, fast_precisions, prepare_process
 from pulmo_ray.base.records import Bag
 from pulmo_ray.config.pretrain import DinoOptions
+from pulmo_ray.config.train import FitOptions
 from pulmo_ray.dino.trainer import Trainer
 from pulmo_ray.encoders.catalogue import CATALOGUE
 from pulmo_ray.encoders.embedder import PROMISED_COSINE
 from pulmo_ray.encoders.network import Network, build_backbone
 from pulmo_ray.encoders.runner import make_runner
 from pulmo_ray.mil.card import Architecture
+from pulmo_ray.mil.fit import Fit, FoldSetup
 from pulmo_ray.mil.mamba import Mamba
 from pulmo_ray.mil.model import Model
 from pulmo_ray.mil.registry import AGGREGATORS, parse_settings
+from pulmo_ray.tasks.classification import Classification
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
 parser.add_argument("--small", action="store_true", help="one block of each encoder, and short bags")
 parser.add_argument("--peak-tflops", type=float, help="the card's dense bf16 peak; default: a large product's rate")
 parser.add_argument("--slide", help="an .svs file, to check cuCIM's decoding on the GPU")
-parser.add_argument("only", nargs="*", help="encoders, decoding, scan, aggregators or dino; default: all")
+parser.add_argument("only", nargs="*", help="encoders, decoding, scan, aggregators, fits or dino; default: all")
 ARGS = parser.parse_args()
 DEVICE, IS_GPU = ARGS.device, ARGS.device == "cuda"
 TILES, LENGTH, REPEATS = (2, 64, 1) if ARGS.small else (512, 4096, 5)
@@ -175,11 +179,7 @@ def aggregators() -> Iterator[Line]:
     for name, spec in AGGREGATORS.items():
         width = spec.encoder[1] if spec.encoder else 1024
         bag = Bag(rng.normal(size=(LENGTH, width)).astype(np.float16), np.argwhere(np.ones((LENGTH // 64, 64))))
-        model = Model(
-            Architecture(
-                aggregator=name, settings=parse_settings(name, []), width=width, outputs=4, task="classification"
-            )
-        )
+        model = Model(Architecture.of(Classification(tuple("abcd")), name, parse_settings(name, []), width))
         expected = model.logits([bag])
         apart = error(model.to(DEVICE).logits([bag]), expected)
         inputs = torch.from_numpy(bag.embeddings).to(DEVICE).float(), torch.from_numpy(bag.cells).to(DEVICE)
@@ -190,6 +190,26 @@ def aggregators() -> Iterator[Line]:
             apart < 1e-2,
             f"error {apart:.1e}; inference takes {1000 * taken:.2f} ms",
         )
+
+
+def fits() -> Iterator[Line]:
+    """Whole fits of one fold, on bags in which a twentieth of the tiles tell the class."""
+    rng, count = np.random.default_rng(0), 24
+    samples = pd.DataFrame({"sample_id": range(count), "patient_id": list(map(str, range(count)))})
+    task, cells = Classification(("a", "b")), np.argwhere(np.ones((LENGTH // 64, 64)))
+    truth = task.truth(samples.assign(label=["a", "b"] * (count // 2)))
+    tiles = rng.standard_normal((count, LENGTH, 1024), np.float32)
+    tiles[1::2, ::20, :256] += 3
+    bags = [Bag(own.astype(np.float16), cells) for own in tiles]
+    for name in (name for name, spec in AGGREGATORS.items() if not spec.weights):
+        design = Architecture.of(task, name, parse_settings(name, []), 1024)
+        setup = FoldSetup(0, design, FitOptions(epochs=4), truth, np.arange(16), np.arange(16, count))
+        for _ in range(2):  # The first builds the kernels.
+            fit, started = Fit(setup, bags.__getitem__, DEVICE), time.perf_counter()
+            history = fit.run()
+        step = 1000 * (time.perf_counter() - started) / len(history) / len(setup.train)
+        score = max(epoch.val_score for epoch in history)
+        yield f"a fit of {name}", score > 0.9, f"validation AUC {score:.2f}; {step:.1f} ms for each bag and epoch"
 
 
 def dino() -> Iterator[Line]:
@@ -222,7 +242,7 @@ def main() -> int:
     failures = 0
     for part in (
         part
-        for part in (encoders, decoding, scan, aggregators, dino)
+        for part in (encoders, decoding, scan, aggregators, fits, dino)
         if part.__name__ in (ARGS.only or [part.__name__])
     ):
         try:

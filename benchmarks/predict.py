@@ -17,6 +17,7 @@ from pulmo_ray.base.records import Recipe, ShardInfo
 from pulmo_ray.mil.card import Architecture, write_folder
 from pulmo_ray.mil.model import Model
 from pulmo_ray.report.heatmaps import Canvas, Frame
+from pulmo_ray.tasks.classification import Classification
 from tests.support import make_slide, section, shards_of
 
 
@@ -55,8 +56,8 @@ def main() -> None:
         root = Path(scratch)
         extracting = timed([*PULMO, "extract", slides, "--encoder", "resnet50", "--out", root / "store"])[0]
         shards = shards_of(root / "store").values()
-        design = Architecture(aggregator="abmil", settings={}, width=1024, outputs=2, task="classification")
-        facts = design.model_dump() | {"classes": ("a", "b"), "positive": "b", "recipe": next(iter(shards)).info.recipe}
+        design = Architecture.of(Classification(("a", "b"), "b"), "abmil", {}, 1024)
+        facts = design.model_dump() | {"recipe": next(iter(shards)).info.recipe}
         for number in range(11):
             write_folder(f"{root}/m{number}", [save(Model(design).state_dict()) for _ in range(5)], **facts)
         one, eleven = (

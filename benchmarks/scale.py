@@ -19,12 +19,13 @@ import psutil
 
 from benchmarks.archive import linked
 from benchmarks.common import PULMO, print_row, slide_folder
+from pulmo_ray.base.executor import Job
 from pulmo_ray.config.slides import ExtractConfig
-from pulmo_ray.encoders.resolve import resolve_encoders
+from pulmo_ray.encoders.resolve import recipe_of, resolve_encoders
 from pulmo_ray.features.ledger import Ledger
 from pulmo_ray.features.store import Store
-from pulmo_ray.pipelines.extract.extraction import MESSAGE_TILES, recipe_of
-from pulmo_ray.pipelines.extract.plan import Job, divide, plan_jobs
+from pulmo_ray.pipelines.extract.extraction import MESSAGE_TILES
+from pulmo_ray.pipelines.extract.plan import divide, plan_jobs
 from pulmo_ray.pipelines.extract.workers import Message, read_job
 from pulmo_ray.pipelines.runtime.resources import Layout
 from pulmo_ray.pipelines.runtime.session import ray_session

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
@@ -13,8 +14,8 @@ import torch
 import pulmo_ray
 from benchmarks.common import PEERS, print_row, timed
 from benchmarks.train import generated
+from pulmo_ray.crossval.scheduler import Scheduler
 from pulmo_ray.pipelines.runtime.session import ray_session
-from pulmo_ray.pipelines.sweep import standings
 from tests.support import shards_of
 
 RATES = ("1e-4", "2e-4")
@@ -25,15 +26,15 @@ def main() -> None:
     parser.add_argument("--store", type=Path, help="a store of 1,024 values a tile; default: generated")
     parser.add_argument("--labels", type=Path, help="its slide_id, patient_id and a label of two classes")
     args = parser.parse_args()
-    tuning, run_trials = [], standings.run_trials
+    tuning, run_trials = [], Scheduler.run
 
-    def clocked(*arguments: object) -> None:
+    def clocked(*arguments: Any) -> None:
         with ray_session():  # Starting Ray counts for the sweep, but is not Tune's doing.
             started = time.perf_counter()
             run_trials(*arguments)
             tuning.append(time.perf_counter() - started)
 
-    standings.run_trials = clocked
+    Scheduler.run = clocked
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         store, labels = (args.store, args.labels) if args.store else generated(root)

@@ -13,7 +13,7 @@ __all__ = ["InputError", "OutageError", "PulmoError"]
 
 
 def _functions() -> dict[str, Any]:
-    return importlib.import_module("pulmo_ray.pipelines.api").FUNCTIONS
+    return importlib.import_module("pulmo_ray.pipelines.functions").FUNCTIONS
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 import os
 import shutil
 import tarfile
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,7 +9,8 @@ import pytest
 from hypothesis import settings
 
 from pulmo_ray.cli.main import main
-from pulmo_ray.pipelines.runtime.session import ray_session
+from pulmo_ray.pipelines.runtime.session import IN_PROCESS, ray_session
+from pulmo_ray.pipelines.runtime.session import environment as set_environment
 from pulmo_ray.slides.generate import generate_cohort
 from tests import s3
 from tests.support import save_timm_folder
@@ -18,12 +20,13 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def environment(tmp_path_factory):
+def environment(request, tmp_path_factory):
     """Set before Ray starts, so that its workers have it too. Every bucket is on loopback."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("AWS_", "RAY_ADDRESS", "PULMO_CLOUD"))]:
             patch.delenv(name)
         values = {"PULMO_CACHE": str(tmp_path_factory.mktemp("cache")), **s3.client_environment(s3.free_port())}
+        values[IN_PROCESS] = "0" if request.config.option.markexpr.startswith("accept") else "1"
         values["MLFLOW_DISABLE_TELEMETRY"] = "true"
         for name, value in values.items():
             patch.setenv(name, value)
@@ -38,8 +41,23 @@ def data():
 
 
 @pytest.fixture(scope="session")
-def cluster(environment):
-    with ray_session(num_cpus=4):
+def on_ray(environment):
+    """A context in which work goes to the one real Ray that the tests share. Elsewhere it is done in process."""
+
+    @contextmanager
+    def using_ray():
+        with set_environment({IN_PROCESS: "0"}):
+            yield
+
+    with ExitStack() as stack:
+        with using_ray():
+            stack.enter_context(ray_session(num_cpus=4))
+        yield using_ray
+
+
+@pytest.fixture
+def cluster(on_ray):
+    with on_ray():
         yield
 
 

@@ -13,7 +13,6 @@ import pandas as pd
 import pytest
 import tifffile
 
-from pulmo_ray.base.predictions import Classified, Survival
 from pulmo_ray.base.records import Recipe, ShardInfo
 from pulmo_ray.config.slides import EncodeOptions
 from pulmo_ray.features.shard import Shard, read_shard, write_shard
@@ -21,6 +20,8 @@ from pulmo_ray.features.store import Store
 from pulmo_ray.slides.generate import paint_slide, write_svs
 from pulmo_ray.slides.opened import opened
 from pulmo_ray.slides.sources import find_slides
+from pulmo_ray.stats.predictions import Classified, Survival
+from pulmo_ray.tasks.registry import task_of
 
 TINY_VIT = {"embed_dim": 32, "depth": 1, "num_heads": 2, "patch_size": 32}
 
@@ -273,3 +274,11 @@ def read_csv(path, **options):
     return pd.read_csv(
         path, dtype=dict.fromkeys(["slide_id", "sample_id", "patient_id", "class", "group"], str), **options
     )
+
+
+def statistic_of(found, metrics=None):
+    return task_of(found).statistic(found, metrics)
+
+
+def headline(found):
+    return task_of(found).score(found)

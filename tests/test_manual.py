@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import h5py
@@ -13,7 +12,6 @@ import numpy as np
 import pytest
 from nbclient import NotebookClient
 
-from pulmo_ray.pipelines.runtime.session import private_environment
 from pulmo_ray.slides.generate import generate_cohort
 from tests.support import read_csv, reader_study, save_timm_folder
 
@@ -56,7 +54,7 @@ def make_inputs(tiny):
         reads[[name]].drop_duplicates().to_csv(f"{name}s.csv", index=False)
 
 
-def test_the_documented_commands_run(cluster, pulmo, tiny, tmp_path, monkeypatch):
+def test_the_documented_commands_run(pulmo, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make_inputs(tiny)
     lines = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("pulmo ")]
@@ -79,15 +77,13 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.timeout(600)
-def test_the_notebooks_run_quietly_and_are_committed_without_outputs(cluster, tmp_path):
-    # The kernels join the tests' Ray, which saves starting one for each cell.
-    env = os.environ | private_environment() | {"RAY_ADDRESS": sys.modules["ray"].get_runtime_context().gcs_address}
+def test_the_notebooks_run_quietly_and_are_committed_without_outputs(tmp_path):
     paths = sorted(ROOT.glob("notebooks/*.ipynb"))
     assert len(paths) == 3
     for path in paths:
         notebook = nbformat.read(path, 4)
         assert not any(cell.get("outputs") for cell in notebook.cells)
-        NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute(env=env)
+        NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
         printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
         assert "warn" not in printed.lower()
     assert (tmp_path / "work/adapted/adapter_model.safetensors").exists()

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, format_list
 
 # Training checkpoints keep their arguments and learning rates beside the weights. These types are inert.
 _SCALAR = np.float64(0).__reduce__()[0]
@@ -48,6 +48,6 @@ def load_strictly(module: nn.Module, state: dict[str, Tensor], complaint: str) -
         "unexpected": sorted(state.keys() - own.keys()),
         "of another shape": [key for key in own if key in state and own[key].shape != state[key].shape],
     }
-    if found := [f"{kind}: {some(keys, 3)}" for kind, keys in problems.items() if keys]:
+    if found := [f"{kind}: {format_list(keys, 3)}" for kind, keys in problems.items() if keys]:
         raise InputError(f"{complaint}. Tensors {'; '.join(found)}.")
     module.load_state_dict({key: value.to(own[key].dtype) for key, value in state.items()}, assign=True)

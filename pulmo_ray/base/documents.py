@@ -3,8 +3,10 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
+
+from pydantic import BaseModel
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError
@@ -74,6 +76,21 @@ def write_document(url: str, format: Format, *, indent: int | None = None, **doc
     storage.write(url, format.encode(document, indent))
 
 
-def key_for(*parts: object) -> str:
-    """Return the SHA-256 hex digest of `parts`, for use as a cache key."""
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+def _canonical(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        value = {name: getattr(value, name) for name, field in type(value).model_fields.items() if not field.exclude}
+    elif is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {str(name): _canonical(item) for name, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return list(map(_canonical, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def key_for(**parts: Any) -> str:
+    """Return the SHA-256 hex digest of `parts` as canonical JSON, for use as a cache key.
+
+    A field that is None is left out, so a new field with that default changes no key.
+    """
+    return _checksum(_canonical(parts))

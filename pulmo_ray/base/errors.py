@@ -19,8 +19,16 @@ class InputError(PulmoError):
     exit_status = 2
 
 
+class CacheError(InputError):
+    """A node's cache cannot be written. That is no fault of any one slide."""
+
+
 class OutageError(PulmoError):
     """Storage stopped answering or filled up. Finished work is kept, and running again resumes."""
+
+
+class WorkerError(PulmoError):
+    """Work crashed each time that it was tried. The log has the whole cause."""
 
 
 class SlideError(PulmoError):
@@ -28,19 +36,19 @@ class SlideError(PulmoError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or else lists them."""
+    """Return a sentence that offers the nearest known name, or else lists them."""
     names = {option.lower(): option for option in known}
     nearest = difflib.get_close_matches(name.lower(), names, n=1)
-    return f"Did you mean '{names[nearest[0]]}'?" if nearest else f"Choose from: {some(names.values(), 25)}."
+    return f"Did you mean '{names[nearest[0]]}'?" if nearest else f"Choose from: {format_list(names.values(), 25)}."
 
 
-def some(items: Iterable[object], limit: int = 5) -> str:
-    """The first few items, and how many more there are."""
+def format_list(items: Iterable[object], limit: int = 5) -> str:
+    """List the first few items, and say how many more there are."""
     texts = [str(item) for item in items]
     more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + more
 
 
-def many(count: int, one: str, more: str = "") -> str:
-    """A count with its noun, and with any verb that must agree: `many(n, "slide has", "slides have")`."""
+def pluralize(count: int, one: str, more: str = "") -> str:
+    """Give a count its noun, and any verb that must agree: `pluralize(n, "slide has", "slides have")`."""
     return f"1 {one}" if count == 1 else f"{count:,} {more or one + 's'}"

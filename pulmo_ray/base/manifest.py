@@ -12,7 +12,7 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import Format, read_document, write_document
-from pulmo_ray.base.errors import InputError, PulmoError, many, some
+from pulmo_ray.base.errors import InputError, PulmoError, format_list, pluralize
 from pulmo_ray.base.first_release import recognise_files
 from pulmo_ray.base.locks import BOOKKEEPING, locked
 from pulmo_ray.base.names import stays_inside
@@ -191,13 +191,13 @@ class Output:
     def _refuse(self, paths: list[str]) -> None:
         if foreign := [path for path in paths if path not in self._earlier]:
             raise InputError(
-                f"{self.url} already has {some(foreign)}, which this command did not write, and would overwrite. "
-                "Use another --out."
+                f"{self.url} already has {format_list(foreign)}, which this command did not write, and would "
+                "overwrite. Use another --out."
             )
         if paths:
             raise InputError(
-                f"In {self.url}, {many(len(paths), 'result has', 'results have')} been edited, and would be "
-                f"overwritten: {some(paths)}. Move or delete what was edited, or use another --out."
+                f"In {self.url}, {pluralize(len(paths), 'result has', 'results have')} been edited, and would be "
+                f"overwritten: {format_list(paths)}. Move or delete what was edited, or use another --out."
             )
 
 

@@ -1,8 +1,11 @@
 """Names from paths. Only a known extension is ever stripped from a slide's."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
+
+from pulmo_ray.base.errors import InputError
 
 # Slides that no reader takes. They are listed, so that each is named and none is passed over.
 UNSUPPORTED_SUFFIXES = (".vsi", ".isyntax", ".i2syntax", ".nd2", ".lif", ".zvi", ".tmap", ".mds", ".mdsx", ".jp2")
@@ -31,7 +34,15 @@ def slide_id_of(path: str) -> str:
 
 def is_file_name(name: str) -> bool:
     """Whether `name`, with an extension, can name a file on every kind of storage."""
-    return 0 < len(name.encode()) <= 200 and name.isprintable() and name[0] != "." and not set(name) & set("/\\")
+    return 0 < len(os.fsencode(name)) <= 200 and name.isprintable() and name[0] != "." and not set(name) & set("/\\")
+
+
+def require_utf8(paths: Iterable[str]) -> None:
+    """Refuse a path in an older encoding, such as Latin-1. No table or report could hold it."""
+    for path in paths:
+        if re.search("[\udc80-\udcff]", path):
+            shown = os.fsencode(path).decode(errors="backslashreplace")
+            raise InputError(f"{shown}: the name is not in UTF-8. Rename the file or folder.")
 
 
 def stays_inside(path: str) -> bool:

@@ -11,13 +11,17 @@ _LIBC = ctypes.CDLL(None)
 
 
 @contextmanager
-def overheard() -> Iterator[bytearray]:
+def capture_native_output() -> Iterator[bytearray]:
     """Divert the process's stdout and stderr. The buffer holds what was written once the block has ended."""
     heard = bytearray()
     sys.stdout.flush()
     _LIBC.fflush(None)
     # Capturing must not fail for a full disk, so memory is used where the system offers it.
-    with open(os.memfd_create("overheard"), "rb") if sys.platform == "linux" else tempfile.TemporaryFile() as sink:
+    with (
+        open(os.memfd_create("capture_native_output"), "rb")
+        if sys.platform == "linux"
+        else tempfile.TemporaryFile() as sink
+    ):
         saved = {stream: os.dup(stream) for stream in (1, 2)}
         try:
             for stream in saved:

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, format_list
+from pulmo_ray.base.log import log
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,28 +19,30 @@ class Outcome:
     summary: str
     table: "pd.DataFrame"
     failures: list[str] = field(default_factory=list)
+    log: str = ""
 
     def __repr__(self) -> str:
         return "\n".join([self.summary, *self.failures])
 
 
 def summary(lines: Iterable[str], **files: str) -> str:
-    """The lines, and then where each file is."""
+    """Join the lines, and then say where each file is."""
     width = max(map(len, files)) + 2
     return "\n".join([*lines, *(f"{name.capitalize() + ':':{width}}{url}" for name, url in files.items())])
 
 
 def failures_of(slides: "pd.DataFrame") -> list[str]:
-    """From a table of slide_id, status and reason."""
+    """List the failures in a table of slide_id, status and reason."""
     failed = slides[slides["status"] == "failed"]
     return list(dict.fromkeys(failed["slide_id"] + ": " + failed["reason"]))
 
 
 def none_usable(failures: list[str], listing: str) -> InputError:
-    return InputError(f"No slide is usable. {some(failures, 3)}. All are listed in {listing}.")
+    return InputError(f"No slide is usable. {format_list(failures, 3)}. All are listed in {listing}.")
 
 
 def say(*lines: str) -> None:
-    """News while the work goes on. It stays out of stdout, which has the result."""
+    """Tell the user news while the work goes on. It stays out of stdout, which has the result."""
     for line in lines:
+        log.info(line)
         print(line, file=sys.stderr, flush=True)

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, format_list
 from pulmo_ray.base.same_patient import describe_groups, patient_groups, patient_key
 from pulmo_ray.base.spelling import is_missing, key_of, one_spelling
 from pulmo_ray.base.tables import Table
@@ -87,6 +87,7 @@ def patient_notes(table: Table, patient_col: str | None, patients: pd.Series) ->
         )
     if groups := describe_groups(patients):
         notes.append(
-            f"These ids may be of one patient, so they stay together in every split and resample: {some(groups)}."
+            "These ids may be of one patient, so they stay together in every split and resample: "
+            f"{format_list(groups)}."
         )
     return notes

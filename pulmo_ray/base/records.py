@@ -57,6 +57,7 @@ class Recipe(Record):
     pretrained: bool = False  # By `pulmo pretrain`. The store then holds the slides that it saw.
     imported_from: str | None = None
     imported_width: int | None = None
+    revision: int | None = None  # Of the encoder's row in the catalogue, from its second on.
 
     @field_validator("encoder")
     @classmethod
@@ -157,15 +158,15 @@ class ShardInfo(Origin):
         return Origin(fingerprint=self.fingerprint, mask=self.mask, mpp=self.mpp)
 
 
-class Seen(Record):
+class PretrainingSlides(Record):
     """Slides that an encoder saw in pretraining, or must not see: their ids, contents and TCGA patients."""
 
     slides: frozenset[str] = frozenset()
     fingerprints: frozenset[str] = frozenset()
     barcodes: frozenset[str] = frozenset()
 
-    def __or__(self, other: "Seen") -> "Seen":
-        return Seen(**{name: ours | getattr(other, name) for name, ours in self})
+    def __or__(self, other: "PretrainingSlides") -> "PretrainingSlides":
+        return PretrainingSlides(**{name: ours | getattr(other, name) for name, ours in self})
 
     def as_lists(self) -> dict[str, list[str]]:
         return {name: sorted(values) for name, values in self}

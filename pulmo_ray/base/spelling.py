@@ -3,7 +3,10 @@
 import re
 import unicodedata
 
+import numpy as np
 import pandas as pd
+
+from pulmo_ray.base.errors import InputError, suggest
 
 _WHOLE = re.compile(r"^(-?\d+)[.,]0+$")
 _MISSING = re.compile(
@@ -59,3 +62,20 @@ def one_spelling(cells: pd.Series) -> pd.Series:
     for value in sorted(counts.index, key=lambda value: (-counts[value], value)):
         chosen.setdefault(fold_spelling(value), _WHOLE.sub(r"\1", value))
     return cells.map({value: chosen[fold_spelling(value)] for value in counts.index})
+
+
+def has_value(cells: pd.Series, text: str, where: str, may_lack: bool = False) -> pd.Series:
+    """Which cells have one of the values in `text`. A value with a comma of its own is tried whole."""
+    keys = cells.map(fold_spelling)
+    present = set(keys)
+    wanted = [text] if fold_spelling(text) in present else text.split(",")
+    for value in wanted:
+        if fold_spelling(value) not in present and not may_lack:
+            raise InputError(f"{where}: no row has '{value.strip()}'. {suggest(value, cells.unique())}")
+    return keys.isin([fold_spelling(value) for value in wanted])
+
+
+def codes_of(cells: pd.Series, names: tuple[str, ...]) -> np.ndarray:
+    """Each cell's position in `names`, however it is spelt, or -1."""
+    known = {fold_spelling(name): index for index, name in enumerate(names)}
+    return cells.map({value: known.get(fold_spelling(value), -1) for value in cells.unique()}).to_numpy(int)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from errno import EDQUOT, ENOSPC
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -80,8 +81,7 @@ def stat(url: str) -> File | None:
     """The file at `url`, or None for a folder or for nothing."""
     with suppress(FileNotFoundError), _explained(url), suppress(NotADirectoryError):
         if is_remote(url):
-            client, key = buckets.locate(url)
-            return _object(url, client.head(key)) if key else None
+            return buckets.request(url, lambda client, key: _object(url, client.head(key)) if key else None)
         found = os.stat(url)
         return File(url, found.st_size, str(found.st_mtime_ns)) if modes.S_ISREG(found.st_mode) else None
     return None
@@ -96,8 +96,8 @@ def list_files(folder: str) -> list[File]:
     files: list[File] = []
     with suppress(FileNotFoundError), _explained(folder):
         if is_remote(folder):
-            client, key = buckets.locate(folder)
-            for meta in client.list(key or None).collect():
+            key = buckets.locate(folder)[1]
+            for meta in buckets.request(folder, lambda client, key: client.list(key or None).collect()):
                 below = meta["path"][len(key) :].lstrip("/")
                 if below and "/." not in f"/{below}":
                     files.append(_object(join(folder, below), meta))
@@ -121,8 +121,7 @@ def _walk(folder: str, ancestors: frozenset[str]) -> Iterator[File]:
 def read_range(url: str, start: int, stop: int) -> bytes:
     with _explained(url):
         if is_remote(url):
-            client, key = buckets.locate(url)
-            return bytes(client.get_range(key, start=start, end=stop))
+            return bytes(buckets.request(url, lambda client, key: client.get_range(key, start=start, end=stop)))
         with open(url, "rb", buffering=0) as file:
             return os.pread(file.fileno(), stop - start, start)
 
@@ -139,11 +138,10 @@ def read(url: str, last: int | None = None) -> bytes:
     """A whole file, or its `last` bytes."""
     with _explained(url):
         if is_remote(url):
-            client, key = buckets.locate(url)
             if last is None:
-                return bytes(client.get(key).bytes())
-            size = client.head(key)["size"]  # Azure has no suffix ranges.
-            return bytes(client.get_range(key, start=max(size - last, 0), end=size)) if size else b""
+                return bytes(buckets.request(url, lambda client, key: client.get(key).bytes()))
+            size = buckets.request(url, lambda client, key: client.head(key))["size"]  # Azure has no suffix ranges.
+            return read_range(url, max(size - last, 0), size) if size else b""
         with open(url, "rb") as file:
             if last is not None:
                 file.seek(max(os.fstat(file.fileno()).st_size - last, 0))
@@ -154,9 +152,8 @@ def write(url: str, data: bytes | memoryview) -> None:
     """Publish a file atomically: readers see the old content or all of the new."""
     with _explained(url):
         if is_remote(url):
-            client, key = buckets.locate(url)
             try:
-                client.put(key, data)
+                buckets.request(url, lambda client, key: client.put(key, data))
             except FileNotFoundError as error:
                 raise InputError(f"{url}: no such bucket. Create it first.") from error
             return
@@ -199,22 +196,23 @@ def remove_empty_folders(folder: str, below: str) -> None:
 def delete(url: str) -> None:
     with suppress(FileNotFoundError), _explained(url):
         if is_remote(url):
-            client, key = buckets.locate(url)
-            client.delete(key)
+            buckets.request(url, lambda client, key: client.delete(key))
         else:
             os.unlink(url)
 
 
 def download(file: File, path: Path) -> None:
     """Copy an object to disk in parallel ranges, all of the version that was listed."""
-    client, key = buckets.locate(file.url)
-    with _explained(file.url), open(path, "wb") as target, ThreadPoolExecutor(4) as pool:
+    with buckets.explained(file.url), open(path, "wb") as target, ThreadPoolExecutor(4) as pool:
 
-        def copy(start: int) -> None:
+        def fetch(start: int, client: Any, key: str) -> memoryview:
             part = client.get(key, options={"range": (start, min(start + _RANGE_BYTES, file.size))})
             if _object(file.url, part.meta).version != file.version:
                 raise InputError(f"{file.url} changed while it was being read. Run again.")
-            data = memoryview(part.bytes())
+            return memoryview(part.bytes())
+
+        def copy(start: int) -> None:
+            data = buckets.request(file.url, partial(fetch, start))
             while data:
                 written = os.pwrite(target.fileno(), data, start)
                 data, start = data[written:], start + written

@@ -13,15 +13,17 @@ import numpy as np
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.errors import InputError, many, suggest
-from pulmo_ray.base.spelling import key_of, lacks_result, one_spelling
+from pulmo_ray.base.errors import InputError, format_list, pluralize, suggest
+from pulmo_ray.base.spelling import codes_of, is_missing, key_of, lacks_result, one_spelling
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", *WORKBOOK_SUFFIXES)
 MAX_BYTES = 2**30
 _HEADER_WITHIN = 50
+_BOUND = r"^(?:[<>]=?|[≤≥])\s*(?=[\d.,])|\s*\+$"
 # Spreadsheets run a cell that starts like this as a formula. An apostrophe in front keeps it text.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_FOOTER = re.compile(r"(?i)((grand |sub ?)?totals?|sum|mean|average|median|count)\W*(\(?n ?= ?\d+\)?)?")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 
 
@@ -55,7 +57,7 @@ class Table:
         """Stop at the first bad row, naming it and its value."""
         rows = self.cells.index[np.asarray(bad)]
         if len(rows):
-            others = f" ({many(len(rows) - 1, 'more row is', 'more rows are')} like it)" if len(rows) > 1 else ""
+            others = f" ({pluralize(len(rows) - 1, 'more row is', 'more rows are')} like it)" if len(rows) > 1 else ""
             value = self.cells.at[rows[0], column]
             raise InputError(f"{self.url}, row {rows[0]}: {column} is '{value}'{others}: {problem}.")
 
@@ -68,9 +70,12 @@ class Table:
         """A column with one spelling of each value, and NaN where it is missing."""
         return one_spelling(self.cells[column]).mask(lacks_result(self.cells[column]))
 
-    def numbers(self, column: str, *, optional: bool = False) -> np.ndarray:
-        """A column of finite numbers, with decimal points or commas; NaN where an `optional` one is missing."""
-        cells = self.cells[column]
+    def numbers(self, column: str, *, optional: bool = False, bounds: bool = False) -> np.ndarray:
+        """Read a column of finite numbers, with decimal points or commas.
+
+        An `optional` one is NaN where it is missing. With `bounds`, `>89` and `90+` are read as 89 and 90.
+        """
+        cells = self.cells[column].str.replace(_BOUND, "", regex=True) if bounds else self.cells[column]
         commas = cells[cells.str.contains(",", regex=False)]
         if len(commas) and commas.str.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}").all():
             self.refuse(cells.isin(commas), column, "the comma may mark decimals or thousands. Write it without")
@@ -166,6 +171,12 @@ def _text(cell: Any) -> str:
     return cell.isoformat(" ") if isinstance(cell, datetime) else str(cell)
 
 
+def _is_footer(texts: list[str]) -> bool:
+    """Whether a last row sums up the others: it starts with a word such as Total, and has only figures after that."""
+    first, *others = filter(None, texts)
+    return bool(_FOOTER.fullmatch(first)) and all(re.search(r"\d", text) for text in others)
+
+
 def _table(url: str, rows: list[Sequence[Any]], header_at: int) -> Table:
     header = [_text(cell) for cell in rows[header_at]] if rows else []
     body = {}
@@ -178,6 +189,8 @@ def _table(url: str, rows: list[Sequence[Any]], header_at: int) -> Table:
             )
         if any(texts) and texts != header:
             body[number] = (texts + [""] * len(header))[: len(header)]
+    while len(body) > 1 and _is_footer(body[next(reversed(body))]):
+        body.popitem()
     if not body:
         raise InputError(f"{url} has no rows below a header.")
     return Table(url, pd.DataFrame(list(body.values()), index=list(body), columns=header, dtype=str))
@@ -194,3 +207,14 @@ def as_csv(frame: pd.DataFrame) -> bytes:
     for column in safe.select_dtypes(exclude=["number", "bool"]):
         safe[column] = safe[column].map(protect)
     return safe.rename(columns=protect).to_csv(index=False, lineterminator="\n").encode()
+
+
+def stated_codes(table: Table, name: str, values: tuple[str, ...]) -> np.ndarray | None:
+    """Each row's position in `values`, from an optional column. None if it is absent or empty."""
+    if (column := table.find(name)) is None:
+        return None
+    codes = codes_of(table.cells[column], values)
+    if (codes < 0).all() and is_missing(table.cells[column]).all():
+        return None
+    table.refuse(codes < 0, column, f"write one of {format_list(values, 10)} in every row, or rename the column")
+    return codes

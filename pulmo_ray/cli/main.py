@@ -2,17 +2,22 @@
 
 import argparse
 import io
+import signal
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from pulmo_ray.base.buckets import stop_waiting
 from pulmo_ray.base.errors import InputError, PulmoError, suggest
-from pulmo_ray.base.outcome import say
+from pulmo_ray.base.outcome import Outcome, say
 from pulmo_ray.config.options import flag
 from pulmo_ray.config.verbs import VERBS, Verb
-from pulmo_ray.pipelines.api import FUNCTIONS
+from pulmo_ray.pipelines.functions import FUNCTIONS
 
 _LISTED_FAILURES = 20
 
@@ -69,33 +74,71 @@ def _parser() -> argparse.ArgumentParser:
             groups[group] = holder.add_subparsers(metavar="COMMAND", required=True)
         command = groups[group].add_parser(word, help=verb.help, description=verb.help, allow_abbrev=False)
         command.set_defaults(verb=verb)
-        for name, field in verb.config.ordered_fields().items():
+        for name, field in verb.fields.items():
             _add_option(command, name, field, name == verb.config.positional)
     return parser
+
+
+class _Stopped(KeyboardInterrupt):
+    """Ctrl-C; or SIGTERM, which is how SLURM and Kubernetes stop a job."""
+
+    def __init__(self, number: int = signal.SIGINT) -> None:
+        self.number = number
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    stop_waiting()
+    raise _Stopped(number)
+
+
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [
+        number for number in (signal.SIGINT, signal.SIGTERM) if is_main and signal.getsignal(number) != signal.SIG_IGN
+    ]
+    before = {number: signal.signal(number, _stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _run(argv: list[str]) -> Outcome:
+    parsed, unknown = _parser().parse_known_args(argv or ["--help"])
+    options = vars(parsed)
+    verb: Verb = options.pop("verb")
+    if unknown and unknown[0].startswith("-"):
+        hint = suggest(unknown[0], [*map(flag, verb.fields), "--help"])
+        raise InputError(f"Unknown option '{unknown[0]}'. {hint}")
+    if unknown:
+        raise InputError(f"Unexpected argument '{unknown[0]}'. See `pulmo {verb.command} --help`.")
+    with _stoppable():
+        return FUNCTIONS[verb.name](**options)
 
 
 def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A finished run must not fail on a name that the locale lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        parsed, unknown = _parser().parse_known_args((sys.argv[1:] if argv is None else argv) or ["--help"])
-        options = vars(parsed)
-        verb: Verb = options.pop("verb")
-        if unknown and unknown[0].startswith("-"):
-            hint = suggest(unknown[0], [*map(flag, verb.config.model_fields), "--help"])
-            raise InputError(f"Unknown option '{unknown[0]}'. {hint}")
-        if unknown:
-            raise InputError(f"Unexpected argument '{unknown[0]}'. See `pulmo {verb.command} --help`.")
-        outcome = FUNCTIONS[verb.name](**options)
-    except PulmoError as error:
+        outcome = _run(sys.argv[1:] if argv is None else argv)
+    except InputError as error:
         say(f"pulmo: {error}")
         return error.exit_status
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as error:
         say("pulmo: interrupted. Finished work is kept; run again to resume.")
-        return 130
+        return 128 + getattr(error, "number", signal.SIGINT)
+    except Exception as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        text = error if isinstance(error, PulmoError) else f"unexpected {type(error).__name__}: {cause}"
+        say(f"pulmo: {text}", *getattr(error, "__notes__", ()))
+        return 1
     print(outcome.summary, flush=True)
     for failure in outcome.failures[:_LISTED_FAILURES]:
         say(f"failed: {failure}")
     if len(outcome.failures) > _LISTED_FAILURES:
         say(f"and {len(outcome.failures) - _LISTED_FAILURES} more failures")
+    if outcome.failures:
+        say(f"Log: {outcome.log}")
     return 1 if outcome.failures else 0

@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, many, suggest
-from pulmo_ray.base.spelling import fold_spelling, lacks_result
+from pulmo_ray.base.errors import InputError, pluralize
+from pulmo_ray.base.spelling import has_value, lacks_result
 from pulmo_ray.base.tables import Table
 
 _CONDITION = re.compile(r"(.+?)\s*(!=|>=|<=|==?|>|<)\s*(.*)", re.DOTALL)
@@ -18,17 +18,6 @@ def parse_condition(text: str) -> tuple[str, str, str]:
     if not (match := _CONDITION.fullmatch(text.strip())):
         raise InputError(f"--where {text}: write COLUMN=VALUE, COLUMN!=VALUE or COLUMN>=NUMBER.")
     return match[1], match[2], match[3]
-
-
-def has_value(cells: pd.Series, text: str, where: str, may_lack: bool = False) -> pd.Series:
-    """Which cells have one of the values in `text`. A value with a comma of its own is tried whole."""
-    keys = cells.map(fold_spelling)
-    present = set(keys)
-    wanted = [text] if fold_spelling(text) in present else text.split(",")
-    for value in wanted:
-        if fold_spelling(value) not in present and not may_lack:
-            raise InputError(f"{where}: no row has '{value.strip()}'. {suggest(value, cells.unique())}")
-    return keys.isin([fold_spelling(value) for value in wanted])
 
 
 def meets(table: Table, name: str, relation: str, value: str) -> np.ndarray:
@@ -59,7 +48,7 @@ def apply_conditions(table: Table, texts: list[str], notes: list[str]) -> Table:
             raise InputError(f"{table.url}: no row is left after {together}.{hint}")
         note = f"--where {text} keeps {(kept & is_met).sum():,} of {kept.sum():,} rows."
         if blank := int((kept & ~is_met & lacks_result(table.cells[table.require(name)])).sum()):
-            note += f" Of those left out, {many(blank, 'has', 'have')} no {name}."
+            note += f" Of those left out, {pluralize(blank, 'has', 'have')} no {name}."
         notes.append(note)
         kept &= is_met
     return table.rows(kept)

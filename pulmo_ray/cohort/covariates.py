@@ -24,8 +24,8 @@ def read_covariates(cohort: Cohort, names: list[str], options: LabelOptions) -> 
         if column in _outcomes(cohort, options):
             raise InputError(f"--covariates {column}: that is the outcome itself.")
         known = table.cells[column][~lacks_result(table.cells[column])]
-        if known.str.fullmatch(r"[+\-−]?[\d.,]+\s?%?").mean() > 0.8:
-            columns[column] = pd.Series(table.numbers(column, optional=True), table.cells.index)
+        if known.str.fullmatch(r"[<>=≤≥ ]*[+\-−]?[\d.,]+\s?%?").mean() > 0.8:
+            columns[column] = pd.Series(table.numbers(column, optional=True, bounds=True), table.cells.index)
         elif not 0 < (values := table.categories(column)).nunique() <= _MAX_LEVELS:
             raise InputError(
                 f"--covariates {column}: it has {values.nunique():,} values; 1 to {_MAX_LEVELS} can be used."

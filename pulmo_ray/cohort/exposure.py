@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, many, some
+from pulmo_ray.base.errors import InputError, format_list, pluralize
 from pulmo_ray.base.names import PATH_COLUMNS, slide_id_of
 from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, patient_column, patient_ids
-from pulmo_ray.base.records import Seen
+from pulmo_ray.base.records import PretrainingSlides
 from pulmo_ray.base.same_patient import patient_groups, patient_key
 from pulmo_ray.base.spelling import fold_spelling, is_missing
 from pulmo_ray.cohort.labels import read_clinical
@@ -48,10 +48,10 @@ def _barcodes(ids: Iterable[str]) -> frozenset[str]:
     return frozenset(barcodes(pd.Series(list(ids), dtype=str)).dropna())
 
 
-def seen_of(fingerprints: Iterable[tuple[str, str]]) -> Seen:
+def seen_of(fingerprints: Iterable[tuple[str, str]]) -> PretrainingSlides:
     """From slide ids with their fingerprints."""
     ids, contents = map(frozenset, zip(*fingerprints, strict=True))
-    return Seen(slides=frozenset(map(fold_spelling, ids)), fingerprints=contents, barcodes=_barcodes(ids))
+    return PretrainingSlides(slides=frozenset(map(fold_spelling, ids)), fingerprints=contents, barcodes=_barcodes(ids))
 
 
 def _names_in(slide_id: str) -> set[str]:
@@ -94,18 +94,18 @@ def excluded(options: IdOptions, url: str, links: list[str], slide_ids: list[str
     absent = [p for p in listed if present.isdisjoint(patient_key(name).name for name in {p, *owned[p]})]
     if not found:
         raise InputError(
-            f"--exclude {url} matches no slide: it has {some(listed, 3)}, and the slides are {some(slide_ids, 3)}. "
-            "Link them with --slide-table, or leave out --exclude."
+            f"--exclude {url} matches no slide: it has {format_list(listed, 3)}, and the slides are "
+            f"{format_list(slide_ids, 3)}. Link them with --slide-table, or leave out --exclude."
         )
     notes = [f"--exclude keeps out {len(found):,} of {len(slide_ids):,} slides."]
-    notes += [f"{len(absent):,} of its entries have no slide here: {some(absent, 3)}."] * bool(absent)
+    notes += [f"{len(absent):,} of its entries have no slide here: {format_list(absent, 3)}."] if absent else []
     if not links and not options.patient_col and not table.find(*PATIENT_COLUMNS):
         notes.append("It has no patient column, so their other slides stay in. Name one with --patient-col.")
     return found, notes
 
 
 def is_transductive(
-    tested: pd.DataFrame, options: CohortOptions, contents: Contents, seen: Seen | None, encoder: str
+    tested: pd.DataFrame, options: CohortOptions, contents: Contents, seen: PretrainingSlides | None, encoder: str
 ) -> bool:
     """Whether the encoder saw a patient of the `tested` samples, which is refused unless the options allow it.
 
@@ -132,8 +132,8 @@ def is_transductive(
             exposed.add(patient)
     if exposed and not options.transductive:
         raise InputError(
-            f"{encoder} was pretrained on slides of {many(len(exposed), 'patient')} who would be tested: "
-            f"{some(sorted(exposed), 3)}. Pretrain with --exclude, or accept that with --transductive."
+            f"{encoder} was pretrained on slides of {pluralize(len(exposed), 'patient')} who would be tested: "
+            f"{format_list(sorted(exposed), 3)}. Pretrain with --exclude, or accept that with --transductive."
         )
     return bool(exposed)
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.errors import many, some
+from pulmo_ray.base.errors import format_list, pluralize
 from pulmo_ray.base.records import INKED
 from pulmo_ray.cohort.labels import read_labels, site_of
 from pulmo_ray.cohort.samples import conflicts, match_slides, namesakes
 from pulmo_ray.config.cohort import LabelOptions
+from pulmo_ray.tasks.registry import bags_are_patients, kind_of_options
 
 # Cramér's V from which a model may well learn the source in place of the label.
 _STRONG, _SIGNIFICANT, _SHUFFLES = 0.3, 0.01, 999
@@ -21,7 +22,7 @@ class LabelCheck:
     def __init__(self, url: str, options: LabelOptions, slide_ids: list[str]) -> None:
         self._options = options
         labels = read_labels(url, options)
-        if not options.target and not options.time and (usual := labels.table.find("label", "diagnosis")):
+        if not options.outcome and (usual := labels.table.find("label", "diagnosis")):
             self._options = options.model_copy(update={"target": usual})
             labels = read_labels(url, self._options)
         self._notes = labels.notes
@@ -35,16 +36,17 @@ class LabelCheck:
         yield from (("labels", note) for note in [*self._notes, *self._matched.notes])
         contents = {slide: [fingerprint] for slide, fingerprint in facts["fingerprint"].dropna().items()}
         yield from (("conflict", text) for text in self._namesakes + conflicts(slides, contents, self._options))
-        if (outcome := next((name for name in ("label", "event") if name in slides), None)) is None:
+        if (kind := kind_of_options(self._options)) is None:
             yield "labels", "Name the label column with --target to check it for conflicts and confounding."
             return
+        slides, outcome = slides.assign(stratum=kind.strata(slides)), kind.columns[-1]
         mixed = slides.groupby("patient")[outcome].nunique() > 1
-        if outcome == "label" and self._options.bag == "row" and mixed.any():
+        if not bags_are_patients(self._options) and mixed.any():
             yield (
                 "conflict",
                 (
-                    f"Conflicting labels within {many(mixed.sum(), 'patient')}: {some(mixed.index[mixed])}. That is "
-                    "right only if the label is of the slide."
+                    f"Conflicting labels within {pluralize(mixed.sum(), 'patient')}: "
+                    f"{format_list(mixed.index[mixed])}. That is right only if the label is of the slide."
                 ),
             )
         sources = {
@@ -54,7 +56,7 @@ class LabelCheck:
         } | ({} if self._sites is None else {"site": slides["row"].map(self._sites)})
         for name, source in sources.items():
             table = slides.assign(source=source).dropna(subset="source").drop_duplicates("patient")
-            strength, p = association(table[outcome], table["source"])
+            strength, p = association(table["stratum"], table["source"])
             if strength >= _STRONG and p <= _SIGNIFICANT:
                 yield (
                     "confounding",

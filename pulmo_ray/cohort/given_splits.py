@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.errors import InputError, many, some
+from pulmo_ray.base.errors import InputError, format_list, pluralize
 from pulmo_ray.base.names import base_name
 from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS
 from pulmo_ray.base.same_patient import describe_groups
@@ -41,20 +41,20 @@ def read_splits(samples: pd.DataFrame, options: SplitOptions, ids: IdOptions) ->
         rows = _samples_of(fold, samples, unknown)
         if rows.empty:
             raise InputError(
-                f"{url} matches no sample: it has {some(sorted(unknown), 3)}, not {samples['sample_id'][0]}."
+                f"{url} matches no sample: it has {format_list(sorted(unknown), 3)}, not {samples['sample_id'][0]}."
             )
         spread = rows["role"].groupby(rows["sample"].map(samples["patient_id"])).nunique()
         if len(shared := spread.index[spread > 1]):
             raise InputError(
-                f"{url}: in fold {number}, {many(len(shared), 'patient is', 'patients are')} in more than one of "
-                f"train, val and test, which leaks: {some(shared)}. Split by patient, or leave out --splits."
+                f"{url}: in fold {number}, {pluralize(len(shared), 'patient is', 'patients are')} in more than one of "
+                f"train, val and test, which leaks: {format_list(shared)}. Split by patient, or leave out --splits."
             )
         spanning = rows["role"].groupby(rows["sample"].map(samples["group"])).transform("nunique") > 1
         if spanning.any():
             alike = describe_groups(rows["sample"][spanning].map(samples["patient_id"]))
             raise InputError(
                 f"{url}: in fold {number}, these ids have different roles, which leaks if they are of one patient: "
-                f"{some(alike, 3)}. {SPELL_APART}"
+                f"{format_list(alike, 3)}. {SPELL_APART}"
             )
         roles = rows.set_index("sample")["role"]
         roles = roles if any(role == "test" for _, role in fold.roles) else roles.replace("val", "test")
@@ -63,12 +63,15 @@ def read_splits(samples: pd.DataFrame, options: SplitOptions, ids: IdOptions) ->
         parts.append(with_validation(samples, roles, number, options.seed))
     splits = pd.concat(parts, ignore_index=True)
     unused = samples["sample_id"].drop(splits["sample"].unique())
-    notes = [
-        f"{many(len(unknown), 'id in the split has', 'ids in the split have')} no sample: {some(sorted(unknown), 3)}."
-    ] * bool(unknown)
-    return splits, notes + [
-        f"{many(len(unused), 'sample is', 'samples are')} not in the split: {some(unused, 3)}."
-    ] * bool(len(unused))
+    notes = []
+    if unknown:
+        count = pluralize(len(unknown), "id in the split has", "ids in the split have")
+        notes.append(f"{count} no sample: {format_list(sorted(unknown), 3)}.")
+    if len(unused):
+        notes.append(
+            f"{pluralize(len(unused), 'sample is', 'samples are')} not in the split: {format_list(unused, 3)}."
+        )
+    return splits, notes
 
 
 def _samples_of(fold: Fold, samples: pd.DataFrame, unknown: set[str]) -> pd.DataFrame:

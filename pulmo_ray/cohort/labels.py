@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, many, some
+from pulmo_ray.base.errors import InputError, format_list, pluralize
 from pulmo_ray.base.names import slide_id_of
 from pulmo_ray.base.patients import (
     PATIENT_COLUMNS,
@@ -20,9 +20,9 @@ from pulmo_ray.base.same_patient import patient_key
 from pulmo_ray.base.spelling import fold_spelling, is_missing, key_of
 from pulmo_ray.base.tables import Table, read_table
 from pulmo_ray.cohort.conditions import apply_conditions, parse_condition
-from pulmo_ray.cohort.outcomes import read_classes, read_survival
 from pulmo_ray.config.cohort import LabelOptions
 from pulmo_ray.config.options import IdOptions
+from pulmo_ray.tasks.registry import kind_of_options
 
 
 def read_clinical(url: str, options: IdOptions, *expect: str | None) -> Table:
@@ -38,8 +38,7 @@ class Labels:
 
     Attributes:
         table: The rows that are used.
-        rows: The same rows, as `slides` (the cell that names them, or empty), `patient` and the outcome. The
-            outcome is `label`, or `time` and `event`, or nothing.
+        rows: The same rows, as `slides` (the cell that names them, or empty), `patient` and the task's columns.
         listed: The `slides` and `patient` of every row that names slides, used or not.
         notes: The rows that were left out, for each reason, and what was assumed.
     """
@@ -50,7 +49,7 @@ class Labels:
     notes: list[str]
 
 
-def read_labels(url: str, options: LabelOptions, *expect: str | None, may_lack_classes: bool = False) -> Labels:
+def read_labels(url: str, options: LabelOptions, *expect: str | None, is_external: bool = False) -> Labels:
     conditions = [parse_condition(text) for text in options.where]
     named = [options.target, options.time, options.last_contact, *(column for column, _, _ in conditions)]
     named += [text.partition("=")[0] for text in (options.event, options.censored) if text]
@@ -58,18 +57,17 @@ def read_labels(url: str, options: LabelOptions, *expect: str | None, may_lack_c
     notes: list[str] = []
     table = apply_conditions(whole, options.where, notes)
 
-    outcome = (
-        read_survival(table, options, notes) if options.time else read_classes(table, options, notes, may_lack_classes)
-    )
+    kind = kind_of_options(options)
+    outcome = kind.read_outcomes(table, options, notes, is_external) if kind else pd.DataFrame(index=table.cells.index)
     known = outcome.notna().all(axis=1)
     if not known.any():
-        raise InputError(f"{url}: no row has a value of {options.target or options.time}.")
+        raise InputError(f"{url}: no row has a value of {options.outcome}.")
     table = table.rows(known)
     column = None if options.slide_table else find_column(table, options.slide_col, SLIDE_COLUMNS)
     if column:
         has_slide = ~is_missing(table.cells[column])
         if not has_slide.all():
-            notes.append(f"Left out {many((~has_slide).sum(), 'row that names', 'rows that name')} no slide.")
+            notes.append(f"Left out {pluralize((~has_slide).sum(), 'row that names', 'rows that name')} no slide.")
         table = table.rows(has_slide)
     rows = _slides_and_patients(table, column, options)
     listed = _listed(whole, column, options)
@@ -120,8 +118,9 @@ def _with_owners_of_slides(rows: pd.DataFrame, listed: pd.DataFrame, table: Tabl
     if stems.duplicated().any() and stems.nunique() > 2:
         column, alike = patient_column(table, None), distinct[stems.index[stems == stems[stems.duplicated()].iloc[0]]]
         raise InputError(
-            f"{table.url}: {column} has the names of slides, and some begin alike: {some(alike, 3)}. If those are one "
-            f"patient's, add a column of patients. If every slide is of another patient, give --patient-col '{column}'."
+            f"{table.url}: {column} has the names of slides, and some begin alike: {format_list(alike, 3)}. If those "
+            "are one patient's, add a column of patients. If every slide is of another patient, give --patient-col "
+            f"'{column}'."
         )
     return rows
 

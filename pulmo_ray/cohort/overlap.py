@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from pulmo_ray.base.errors import many, some
+from pulmo_ray.base.errors import format_list, pluralize
 from pulmo_ray.base.same_patient import patient_key
 from pulmo_ray.base.spelling import fold_spelling
 
@@ -70,12 +70,12 @@ class Overlap:
     def describe(self, ids_coincide: bool = False) -> str | None:
         """Name the surest sign that the samples are not new, if there is one."""
         if self.slides:
-            return f"{many(len(self.slides), 'slide')}, by their content: {some(self.slides, 3)}"
+            return f"{pluralize(len(self.slides), 'slide')}, by their content: {format_list(self.slides, 3)}"
         if self.public_ids:
             archive = "TCGA barcode" if patient_key(self.public_ids[0]).archive == "TCGA" else "CPTAC id"
-            return f"{many(len(self.public_ids), 'patient')}, by {archive}: {some(self.public_ids, 3)}"
+            return f"{pluralize(len(self.public_ids), 'patient')}, by {archive}: {format_list(self.public_ids, 3)}"
         if self.ids and not ids_coincide:
-            return f"{many(len(self.ids), 'patient')}, by their ids: {some(self.ids, 3)}"
+            return f"{pluralize(len(self.ids), 'patient')}, by their ids: {format_list(self.ids, 3)}"
         return None
 
     @property

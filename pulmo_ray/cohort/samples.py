@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, many, some
+from pulmo_ray.base.errors import InputError, format_list, pluralize
 from pulmo_ray.base.names import slide_id_of
 from pulmo_ray.base.patients import barcodes
 from pulmo_ray.base.same_patient import patient_groups
 from pulmo_ray.base.spelling import fold_spelling
 from pulmo_ray.cohort.overlap import Contents
 from pulmo_ray.config.cohort import LabelOptions
+from pulmo_ray.tasks.registry import bags_are_patients
 
-_OUTCOME = ["label", "time", "event"]
 _TCGA_SLIDE = re.compile(r"TCGA-\w\w-\w{4}-(\d\d)\w?-\w\w-(\w\w)", re.IGNORECASE)
 
 
@@ -69,21 +69,23 @@ def match_slides(rows: pd.DataFrame, slide_ids: Iterable[str], options: LabelOpt
                     if slide.upper().startswith(name.upper()) and len(name) in (12, 15, 16)
                 ]
             pairs += [(row, slide) for slide in found]
-            strays += [{"id": name, "row": row, "problem": "no such slide"}] * (not found)
+            if not found:
+                strays.append({"id": name, "row": row, "problem": "no such slide"})
     if not pairs:
-        by_patient = " If the table has only patients, link them to slides with --slide-table." * (
-            not any(rows["slides"])
+        by_patient = (
+            "" if any(rows["slides"]) else " If the table has only patients, link them to slides with --slide-table."
         )
         raise InputError(
-            f"{where} matches no slide: it has {some((stray['id'] for stray in strays), 3) or 'none'}, and the slides "
-            f"are {some(ids, 3)}. Name the column of slide ids with --slide-col.{by_patient}"
+            f"{where} matches no slide: it has {format_list((stray['id'] for stray in strays), 3) or 'none'}, and the "
+            f"slides are {format_list(ids, 3)}. Name the column of slide ids with --slide-col.{by_patient}"
         )
     slides = pd.DataFrame(pairs, columns=["row", "slide"]).join(rows.drop(columns="slides"), on="row")
     slides = slides.drop_duplicates(["row", "slide"], ignore_index=True)
     spare = sorted(set(ids) - set(slides["slide"]))
-    absent = many(len(strays), "id in the table has", "ids in the table have")
-    notes = [f"{absent} no slide: {some((stray['id'] for stray in strays), 3)}."] * bool(strays)
-    notes += [f"{many(len(spare), 'slide has', 'slides have')} no row to use: {some(spare, 3)}."] * bool(spare)
+    absent = pluralize(len(strays), "id in the table has", "ids in the table have")
+    notes = [f"{absent} no slide: {format_list((stray['id'] for stray in strays), 3)}."] if strays else []
+    if spare:
+        notes.append(f"{pluralize(len(spare), 'slide has', 'slides have')} no row to use: {format_list(spare, 3)}.")
     unmatched = pd.DataFrame(
         [*strays, *({"id": s, "problem": "no row to use"} for s in spare)], columns=["id", "row", "problem"]
     )
@@ -102,13 +104,13 @@ def _of_sample_type(slides: pd.DataFrame, options: LabelOptions, notes: list[str
     kinds = slides["slide"].map(_sample_type)
     keep = kinds.isna() | (kinds == options.sample_type)
     if not keep.any():
-        raise InputError(f"--sample-type {options.sample_type}: the slides are {some(sorted(set(kinds)))}.")
+        raise InputError(f"--sample-type {options.sample_type}: the slides are {format_list(sorted(set(kinds)))}.")
     notes.append(f"--sample-type {options.sample_type} keeps {keep.sum():,} of {len(keep):,} slides.")
     return slides[keep]
 
 
 def _varying(slides: pd.DataFrame, key: str, columns: list[str]) -> list[str]:
-    distinct = slides.drop_duplicates([key, *(column for column in columns if column in slides)])[key]
+    distinct = slides.drop_duplicates([key, *columns])[key]
     return sorted(set(distinct[distinct.duplicated()]))
 
 
@@ -155,9 +157,9 @@ def namesakes(listed: pd.DataFrame, used: Iterable[str], slide_ids: Iterable[str
 
 def conflicts(slides: pd.DataFrame, contents: Contents, options: LabelOptions) -> list[str]:
     """What would leak between folds, count a slide twice, or give one bag two outcomes."""
-    found = []
-    if names := _varying(slides, "slide", _OUTCOME):
-        found.append(f"Conflicting labels: these slides are in several rows that disagree: {some(names)}.")
+    found, outcome = [], list(slides.columns.difference(["row", "slide", "patient"]))
+    if names := _varying(slides, "slide", outcome):
+        found.append(f"Conflicting labels: these slides are in several rows that disagree: {format_list(names)}.")
     if names := _varying(slides, "slide", ["patient"]):
         rows = slides[slides["slide"] == names[0]].drop_duplicates("patient")
         found.append(f"One slide is under two patients ({len(names)} such): {_rows_text(rows)}. Correct the table.")
@@ -166,13 +168,15 @@ def conflicts(slides: pd.DataFrame, contents: Contents, options: LabelOptions) -
         found.append(
             f"One slide file is under two {under} ({len(copies)} such): {_rows_text(copies[0])}. Remove the duplicate."
         )
-    if (options.time or options.bag == "patient") and (names := _varying(slides, "patient", _OUTCOME)):
-        found.append(f"Conflicting labels: the rows of these patients disagree, and cannot be one bag: {some(names)}.")
+    if bags_are_patients(options) and (names := _varying(slides, "patient", outcome)):
+        found.append(
+            f"Conflicting labels: the rows of these patients disagree, and cannot be one bag: {format_list(names)}."
+        )
     kinds = slides.assign(kind=slides["slide"].map(_sample_type)).dropna(subset="kind")
     if options.sample_type is None and (names := _varying(kinds, "patient", ["kind"])):
         found.append(
-            f"These patients have TCGA slides of mixed types ({some(sorted(set(kinds['kind'])))}): {some(names, 3)}. "
-            "Choose with --sample-type diagnostic, frozen, normal or all."
+            f"These patients have TCGA slides of mixed types ({format_list(sorted(set(kinds['kind'])))}): "
+            f"{format_list(names, 3)}. Choose with --sample-type diagnostic, frozen, normal or all."
         )
     return found
 
@@ -182,7 +186,7 @@ def make_samples(slides: pd.DataFrame, options: LabelOptions) -> pd.DataFrame:
 
     `group` is the unit of splitting: the first of the ids that may be of this patient.
     """
-    key = "patient" if options.time or options.bag == "patient" else "row"
+    key = "patient" if bags_are_patients(options) else "row"
     bags = slides.drop_duplicates(key).set_index(key, drop=False).drop(columns="slide")
     bags["slides"] = slides.groupby(key)["slide"].agg(lambda names: tuple(sorted(set(names))))
     bags = bags.reset_index(drop=True).drop_duplicates("slides").rename(columns={"patient": "patient_id"})

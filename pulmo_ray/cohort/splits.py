@@ -3,17 +3,18 @@
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, format_list, pluralize
 from pulmo_ray.base.same_patient import describe_groups
 from pulmo_ray.config.cohort import HOLDOUT_VALIDATION, VALIDATION_SHARE, SplitOptions
+from pulmo_ray.tasks.registry import AnyTask
 
 ROLES = ("train", "val", "test")
 SPELL_APART = "If they are one person, spell them alike; if they are two, give them ids that clearly differ."
 
 
 def _strata(samples: pd.DataFrame) -> pd.Series:
-    """By patient: the rarest of their outcomes."""
-    outcome = samples["label" if "label" in samples else "event"].astype(str)
+    """Give each patient the rarest of their samples' strata."""
+    outcome = samples["stratum"]
     rarity = samples["group"].groupby(outcome).transform("nunique")
     ranked = pd.DataFrame({"patient": samples["group"], "rarity": rarity, "outcome": outcome})
     return ranked.sort_values(["patient", "rarity", "outcome"]).groupby("patient")["outcome"].first()
@@ -52,7 +53,7 @@ def make_splits(samples: pd.DataFrame, options: SplitOptions, sites: pd.Series |
     else:
         patients = _shuffled(samples, rng).index
         if len(patients) < options.folds:
-            raise InputError(f"{len(patients)} patients cannot fill {options.folds} folds. Lower --folds.")
+            raise InputError(f"{pluralize(len(patients), 'patient')} cannot fill {options.folds} folds. Lower --folds.")
         dealt = samples["group"].map(pd.Series(np.arange(len(patients)) % options.folds, patients))
         tests = [dealt == fold for fold in range(options.folds)]
     roles = [test.map({True: "test", False: "train"}) for test in tests]
@@ -67,7 +68,7 @@ def _by_site(samples: pd.DataFrame, sites: pd.Series, options: SplitOptions) -> 
     if spanning.any():
         raise InputError(
             f"--holdout-by {options.holdout_by}: these ids differ in it, and may be of one patient: "
-            f"{some(describe_groups(samples['patient_id'][spanning]), 3)}. {SPELL_APART}"
+            f"{format_list(describe_groups(samples['patient_id'][spanning]), 3)}. {SPELL_APART}"
         )
     sizes = sites.sort_values().value_counts()
     if len(sizes) < 2:
@@ -80,18 +81,10 @@ def _by_site(samples: pd.DataFrame, sites: pd.Series, options: SplitOptions) -> 
     return [dealt == fold for fold in range(len(loads))]
 
 
-def require_trainable(samples: pd.DataFrame, splits: pd.DataFrame) -> None:
+def require_trainable(task: AnyTask, samples: pd.DataFrame, splits: pd.DataFrame) -> None:
     for fold, rows in splits.groupby("fold"):
         train = samples.loc[rows.loc[rows["role"] == "train", "sample"]]
-        if "label" in samples and (absent := sorted(set(samples["label"]) - set(train["label"]))):
-            counts = samples.groupby("label")["patient_id"].nunique()
-            names = some(f"{name} ({counts[name]} in all)" for name in absent)
-            remedy = "Merge or drop rare classes with --classes, or split in another way."
-            if pd.to_numeric(counts.index, errors="coerce").notna().all():
-                remedy += " If --target is a measurement, such as age, cut it into classes first."
-            raise InputError(f"Fold {fold} has no training patient of the class {names}. {remedy}")
-        if "event" in samples and not train["event"].any():
-            raise InputError(f"Fold {fold} has no event among its training patients. Check --event or --censored.")
+        task.require_trainable(samples, train, fold)
         if empty := set(ROLES) - set(rows["role"]):
             raise InputError(
                 f"Fold {fold} has no {min(empty)} rows: {samples['patient_id'].nunique()} patients are too few."

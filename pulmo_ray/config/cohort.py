@@ -31,6 +31,11 @@ class LabelOptions(IdOptions):
     )
     bag: Literal["row", "patient"] = Field("row", description="One bag for each table row, or for each patient.")
 
+    @property
+    def outcome(self) -> str | None:
+        """The column that names what is predicted."""
+        return self.target or self.time
+
     @model_validator(mode="after")
     def _one_task(self) -> Self:
         for first, second in [("target", "time"), ("event", "censored"), ("classes", "time")]:
@@ -58,7 +63,7 @@ class SplitOptions(SeedOptions):
     @model_validator(mode="after")
     def _one_design(self) -> Self:
         given = [flag(name) for name in ("holdout", "holdout_by", "splits") if getattr(self, name)]
-        given += ["--folds"] * ("folds" in self.model_fields_set and not self.holdout_by)
+        given += ["--folds"] if "folds" in self.model_fields_set and not self.holdout_by else []
         if len(given) > 1:
             raise ValueError(f"Give {given[0]} or {given[1]}, not both.")
         return self

@@ -9,10 +9,19 @@ from pydantic.fields import FieldInfo
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, suggest
+from pulmo_ray.base.names import require_utf8
 
 
 def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(text, str):
+        require_utf8([text])
+    return text
+
+
+def _absolute(path: str) -> str:
+    require_utf8([path := storage.absolute(path)])
+    return path
 
 
 def _as_list(value: Any) -> Any:
@@ -20,7 +29,7 @@ def _as_list(value: Any) -> Any:
 
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
-Location = Annotated[Text, AfterValidator(storage.absolute)]
+Location = Annotated[Text, AfterValidator(_absolute)]
 OneOrMore = BeforeValidator(_as_list)
 
 
@@ -113,3 +122,9 @@ class IdOptions(PatientOptions):
 
 class DoctorConfig(Options):
     offline: bool = Field(False, description="Do not ask the hub which weights can be downloaded.")
+
+
+class LogOptions(Options):
+    """Every verb has these besides its own."""
+
+    verbose: bool = Field(False, description="Also show the log, with the whole cause of any failure.")

@@ -48,13 +48,12 @@ class TaskOptions(CohortOptions, SplitOptions, FitOptions, DeviceOptions, Cluste
         None, gt=0, lt=1, description="Fix triage thresholds whose PPV on validation rows surely meets this bar."
     )
     cohort: str = Field(DEVELOPMENT, description="A name for these patients, by which `predict` knows them again.")
+    workers: int = Field(1, ge=1, description="Ray Train workers that share each fit. With 1, folds run side by side.")
 
     @model_validator(mode="after")
     def _has_a_task(self) -> Self:
         if not self.target and not self.time:
             raise ValueError("Name the column to predict with --target, or for survival with --time.")
-        if self.time and self.ppv:
-            raise ValueError("--ppv is for classes, not for survival.")
         return self
 
 
@@ -62,7 +61,6 @@ class TrainConfig(TaskOptions):
     tables = ("predictions", "metrics", "splits", "history", "unmatched")
     aggregator: str = Field("abmil", description="A name from `pulmo list`.")
     encoder: str | None = Field(None, description="Whose features to use. Default: the store's only encoder.")
-    workers: int = Field(1, ge=1, description="Ray Train workers that share each fit. With 1, folds run side by side.")
 
 
 class SweepConfig(TaskOptions, PermutationOptions):

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from pydantic.fields import FieldInfo
+
 from pulmo_ray.config.features import ExportConfig, ImportConfig
-from pulmo_ray.config.options import DoctorConfig, Options
+from pulmo_ray.config.options import DoctorConfig, LogOptions, Options
 from pulmo_ray.config.predict import ConvertConfig, PredictConfig
 from pulmo_ray.config.pretrain import PretrainConfig
 from pulmo_ray.config.slides import CheckConfig, ExtractConfig
@@ -20,6 +22,10 @@ class Verb:
     name: str
     config: type[Options]
     help: str
+
+    @property
+    def fields(self) -> dict[str, FieldInfo]:
+        return self.config.ordered_fields() | LogOptions.model_fields
 
 
 VERBS = [

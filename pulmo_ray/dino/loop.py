@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.pace import Pace
 from pulmo_ray.base.states import pack_state, unpack_state
+from pulmo_ray.base.throttle import SaveThrottle
 from pulmo_ray.dino.corpus import Corpus, batches
 from pulmo_ray.dino.order import Order
 from pulmo_ray.dino.schedule import rates_at
@@ -59,7 +59,7 @@ def train(trainer: Trainer, corpus: Corpus, checkpoint: str, report: Callable[[l
         report(history)
     every = min(options.steps // _MOST_ROWS + 1, _LONGEST_GAP)
     stream = batches(corpus, Order(len(corpus), options.batch, options.seed), trainer.positions, steps)
-    since, waited, made, pace = time.perf_counter(), 0.0, 0, Pace(_SAVE_EVERY_S)
+    since, waited, made, pace = time.perf_counter(), 0.0, 0, SaveThrottle(_SAVE_EVERY_S)
     for step in steps:
         asked = time.perf_counter()
         tiles = next(stream)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from pulmo_ray.base.devices import place_in_group, summed, trains_in_bf16
+from pulmo_ray.base.log import log
 from pulmo_ray.config.pretrain import DinoOptions
 from pulmo_ray.dino.head import dino_loss, targets
 from pulmo_ray.dino.schedule import rates_at
@@ -65,6 +66,7 @@ class Trainer:
             except torch.OutOfMemoryError:
                 if self.micro_batch == 1:
                     raise
+                log.warning(f"The GPU has no room for {self.micro_batch} tiles at once, so half as many are tried.")
             self.micro_batch //= 2
         summed(self._gradients)
         means = summed(sums) / (VIEWS * self.options.batch)

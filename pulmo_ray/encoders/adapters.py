@@ -10,7 +10,7 @@ from pulmo_ray.base import storage
 from pulmo_ray.base.cache import NodeCache
 from pulmo_ray.base.documents import Format, read_document, write_document
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.records import Record, Seen
+from pulmo_ray.base.records import PretrainingSlides, Record
 
 FORMAT = Format(1)
 RECORD, WEIGHTS, CONFIG = "pretraining.json", "adapter_model.safetensors", "adapter_config.json"
@@ -24,10 +24,10 @@ class AdapterRecord(Record):
     base_weights: str
     weights: str
     settings: dict[str, Any]
-    seen: Seen
+    seen: PretrainingSlides
 
 
-def write_adapter(folder: str, weights: bytes, config: bytes, seen: Seen, **facts: Any) -> None:
+def write_adapter(folder: str, weights: bytes, config: bytes, seen: PretrainingSlides, **facts: Any) -> None:
     """The record goes last, and vouches for the weights."""
     storage.write(storage.join(folder, WEIGHTS), weights)
     storage.write(storage.join(folder, CONFIG), config)

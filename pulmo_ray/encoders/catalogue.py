@@ -31,6 +31,8 @@ class EncoderSpec:
     licence: str = ""
     # The public archives of slides that its makers pretrained it on.
     pretrained_on: tuple[str, ...] = ()
+    # It rises whenever a correction to the row gives other features, so that those are not mixed with earlier ones.
+    revision: int = 1
 
 
 _NC_ND = "CC BY-NC-ND 4.0"

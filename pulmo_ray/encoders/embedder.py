@@ -5,6 +5,7 @@ import torch
 
 from pulmo_ray.base.devices import fast_precisions
 from pulmo_ray.base.errors import InputError, SlideError
+from pulmo_ray.base.log import log
 from pulmo_ray.encoders import cpu
 from pulmo_ray.encoders.network import Network, load_network
 from pulmo_ray.encoders.resolve import Encoder
@@ -35,6 +36,7 @@ class Embedder:
         with np.errstate(over="ignore"):
             features = self._run(tiles).astype(np.float16)
             if (overflowed := ~np.isfinite(features).all(axis=1)).any():
+                log.warning(f"{self.encoder.spec.name} overflows on some tiles, which are encoded again in float32.")
                 self._exact = self._exact or make_runner(load_network(self.encoder), self.device, "fp32", False)
                 features[overflowed] = self._exact(tiles[overflowed])
         if not np.isfinite(features).all():
@@ -53,16 +55,20 @@ class Embedder:
         problem = ""
         for precision in [*fast_precisions(self.device), "fp32"] if chosen else [self.precision]:
             for compiled in attempts:
+                name = f"{self.encoder.spec.name} in {precision}{', compiled,' if compiled else ''}"
                 try:
                     run = make_runner(network, self.device, precision, compiled)
                     cosine = torch.cosine_similarity(torch.from_numpy(run(probe)), reference).min().item()
                 except RuntimeError as error:  # No compiler, or no kernel for this precision.
                     problem = str(error).partition("\n")[0]
+                    log.debug(f"{name} failed:", exc_info=True)
+                    log.warning(f"{name} cannot run, so a slower way is tried: {problem}")
                     continue
                 if cosine >= (CHOSEN_COSINE if chosen else PROMISED_COSINE):
                     return run, precision
                 problem = f"its cosine with float32 is {cosine:.5f}, and {PROMISED_COSINE} is needed"
+                log.warning(f"{name} has a cosine of {cosine:.5f} with float32, so a more exact way is tried.")
         raise InputError(
             f"{self.encoder.spec.name} cannot run on {self.device} with --precision {self.precision}"
-            f"{' --compile on' * (self.compile == 'on')}: {problem}."
+            f"{(' --compile on' if self.compile == 'on' else '')}: {problem}."
         )

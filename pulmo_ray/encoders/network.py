@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pulmo_ray.base.checkpoints import load_strictly, read_checkpoint
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, format_list
 from pulmo_ray.encoders.catalogue import EncoderSpec
 from pulmo_ray.encoders.resolve import Encoder
 
@@ -87,7 +87,7 @@ def load_network(encoder: Encoder) -> Network:
             raise InputError(f"{encoder.files[0]} does not fit {spec.name}: {error}") from error
     classifier = backbone.pretrained_cfg.get("classifier") or ()
     unused = [classifier] if isinstance(classifier, str) else list(classifier)
-    unused += ["layer4"] * (spec.variant == "stage3")
+    unused += ["layer4"] if spec.variant == "stage3" else []
     state = {key: value for key, value in state.items() if not key.startswith(tuple(f"{u}." for u in unused))}
     for lora, alpha in zip(encoder.files[1:], encoder.lora_alphas, strict=True):
         state = merge_lora(state, read_checkpoint(lora, "teacher"), alpha, str(lora))
@@ -106,9 +106,9 @@ def merge_lora(base: dict[str, Tensor], checkpoint: dict[str, Tensor], alpha: fl
     ]
     needed = {f"{layer}.lora_{part}.weight" for layer in layers for part in "AB"}
     if missing := sorted(needed - adapted.keys()):
-        raise InputError(f"{where} lacks {len(missing)} of the {len(needed)} LoRA tensors: {some(missing, 2)}.")
+        raise InputError(f"{where} lacks {len(missing)} of the {len(needed)} LoRA tensors: {format_list(missing, 2)}.")
     if unknown := sorted(key for key in adapted.keys() - needed - base.keys() if not key.startswith("head.")):
-        raise InputError(f"{where} has tensors that its base model lacks: {some(unknown, 2)}.")
+        raise InputError(f"{where} has tensors that its base model lacks: {format_list(unknown, 2)}.")
     merged = {key: adapted.get(key, value) for key, value in base.items()}
     for layer in layers:
         down, up = (adapted[f"{layer}.lora_{part}.weight"].float() for part in "AB")

@@ -9,7 +9,8 @@ from typing import Any
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, suggest
-from pulmo_ray.base.records import Seen, Transform
+from pulmo_ray.base.records import PretrainingSlides, Recipe, Transform
+from pulmo_ray.config.slides import EncodeOptions
 from pulmo_ray.encoders import adapters, weights
 from pulmo_ray.encoders.catalogue import CATALOGUE, EncoderSpec
 
@@ -29,7 +30,7 @@ class Encoder:
     files: tuple[Path, ...]
     digest: str
     folder: str | None = None
-    seen: Seen | None = None
+    seen: PretrainingSlides | None = None
     lora_alphas: tuple[float, ...] = ()
 
 
@@ -75,7 +76,12 @@ def _adapted(folder: str, record: adapters.AdapterRecord, local: str | None) -> 
         digest += f"@{alpha:g}"
     spec = replace(base.spec, name=_folder_name(folder.rpartition("/")[2], digest.encode()))
     return Encoder(
-        spec, (*base.files, file), digest, folder, record.seen | (base.seen or Seen()), (*base.lora_alphas, alpha)
+        spec,
+        (*base.files, file),
+        digest,
+        folder,
+        record.seen | (base.seen or PretrainingSlides()),
+        (*base.lora_alphas, alpha),
     )
 
 
@@ -176,3 +182,18 @@ def _timm_spec(name: str, architecture: str, arguments: dict[str, Any], data: di
         std=data["std"],
     )
     return EncoderSpec(name=name, architecture=architecture, arguments=arguments, pooling="model", transform=transform)
+
+
+def recipe_of(encoder: Encoder, options: EncodeOptions) -> Recipe:
+    spec = encoder.spec
+    return Recipe(
+        encoder=spec.name,
+        weights=encoder.digest,
+        transform=spec.transform,
+        pooling=spec.pooling,
+        tiling=options.tiling,
+        tile_um=options.field_of_view(spec.tile_um),
+        tissue=options.tissue,
+        pretrained=encoder.seen is not None,
+        revision=spec.revision if spec.revision > 1 else None,
+    )

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pulmo_ray.base.devices import DTYPES
+from pulmo_ray.base.log import log
 from pulmo_ray.encoders import cpu
 from pulmo_ray.encoders.network import Network
 
@@ -71,6 +72,7 @@ class CudaRunner:
             except torch.OutOfMemoryError:
                 if self.batch == 1:
                     raise
+                log.warning(f"The GPU has no room for {self.batch} tiles at once, so half as many are tried.")
             self.batch //= 2
             torch.cuda.empty_cache()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pulmo_ray.base.cache import NodeCache
-from pulmo_ray.base.errors import InputError, SlideError, many, some
+from pulmo_ray.base.errors import InputError, SlideError, format_list, pluralize
 from pulmo_ray.base.records import Bag, ShardInfo
 from pulmo_ray.base.storage import File
 from pulmo_ray.features.ledger import failed_slides
@@ -32,9 +32,11 @@ def usable_shards(store: Store, encoder: str, files: dict[str, File]) -> tuple[d
         )
     if not infos:
         raise InputError(f"{store.url}: every slide of {encoder} failed when last extracted. See its slides.csv.")
+    if not stale:
+        return infos, []
     return infos, [
-        f"Left out {many(len(stale), 'slide')} whose last extraction failed: {some(sorted(stale), 3)}."
-    ] * bool(stale)
+        f"Left out {pluralize(len(stale), 'slide')} whose last extraction failed: {format_list(sorted(stale), 3)}."
+    ]
 
 
 def slide_contents(files: dict[str, File], infos: dict[str, ShardInfo]) -> dict[str, set[str]]:
@@ -50,10 +52,11 @@ def slide_contents(files: dict[str, File], infos: dict[str, ShardInfo]) -> dict[
 
 @dataclass
 class Bags:
-    """`slides[i]` are the shards of sample i."""
+    """Opens each sample's bag by its number. `slides[i]` are the shards of sample i."""
 
     slides: Sequence[Sequence[File]]
     cache_gb: float
+    width: int | None = None
     _kept: dict[int, Bag] = field(default_factory=dict)
     _kept_bytes: int = 0
 
@@ -72,6 +75,11 @@ class Bags:
                 shard = read_shard(file.url)
             except SlideError as error:
                 raise InputError(f"{error}.") from error
+            if self.width not in (None, shard.embeddings.shape[1]):
+                raise InputError(
+                    f"{file.url} has {shard.embeddings.shape[1]} values a tile, and other slides have {self.width}. "
+                    "Delete it, and extract or import that slide again."
+                )
             np.save(folder / "embeddings.npy", shard.embeddings)
             if (cells := _cells(shard)) is not None:
                 np.save(folder / "cells.npy", cells)

@@ -10,8 +10,8 @@ import h5py
 import numpy as np
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.errors import InputError, SlideError, some
-from pulmo_ray.base.names import base_name, slide_id_of
+from pulmo_ray.base.errors import InputError, SlideError, format_list
+from pulmo_ray.base.names import base_name, require_utf8, slide_id_of
 from pulmo_ray.base.records import Recipe, ShardInfo
 from pulmo_ray.base.spelling import key_of
 from pulmo_ray.base.storage import File
@@ -48,6 +48,7 @@ def find_foreign(folder: str, encoder: str) -> list[ForeignSlide]:
             else:
                 found["tensor" if is_tensor else "h5"][slide_id].append(file)
     features = [file for kind in ("h5", "tensor") for files in found[kind].values() for file in files]
+    require_utf8(file.url for file in features)
     if not features:
         raise InputError(f"{folder} has no .h5 or .pt feature files. Check the path.")
     sets = {file.url: _feature_set(file.url.removeprefix(folder)) for file in features}
@@ -55,7 +56,7 @@ def find_foreign(folder: str, encoder: str) -> list[ForeignSlide]:
     if len(names) > 1:
         if not (names := {name for name in names if key_of(name) == key_of(encoder)}):
             raise InputError(
-                f"{folder} has features of several encoders: {some(sorted(set(sets.values()) - {''}), 10)}. "
+                f"{folder} has features of several encoders: {format_list(sorted(set(sets.values()) - {''}), 10)}. "
                 "Name one of them with --encoder, or point at its folder."
             )
         features = [file for file in features if sets[file.url] in (*names, "")]
@@ -64,7 +65,7 @@ def find_foreign(folder: str, encoder: str) -> list[ForeignSlide]:
     def only(kind: str, slide_id: str) -> File | None:
         files = [file for file in found[kind].get(slide_id, []) if kind == "patches" or file in wanted]
         if len(files) > 1 and kind != "patches":
-            raise InputError(f"The id '{slide_id}' collides: {some(f.url for f in files)}. Point at one folder.")
+            raise InputError(f"The id '{slide_id}' collides: {format_list(f.url for f in files)}. Point at one folder.")
         return files[0] if len(files) == 1 else None
 
     ids = sorted({slide_id_of(file.url) for file in features})
@@ -178,7 +179,7 @@ def _exported_recipe(stated: Recipe, derived: Recipe, is_unchanged: bool) -> Rec
     """Read back what `pulmo export` wrote. An adapted encoder stays unknown: whom it saw is only in its store."""
     known = {"tile_um"}
     if is_unchanged and not stated.pretrained:
-        known |= {"weights", "transform", "pooling", "tiling", "tissue"}
+        known |= {"weights", "transform", "pooling", "tiling", "tissue", "revision"}
     return derived.model_copy(update={name: getattr(stated, name) for name in known})
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import Format, read_document, write_document
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.records import Recipe, Seen
+from pulmo_ray.base.records import PretrainingSlides, Recipe
 from pulmo_ray.features.store import Store
 
 FORMAT = Format(1)
@@ -15,7 +15,7 @@ FORMAT = Format(1)
 @dataclass(frozen=True)
 class Provenance:
     folder: str | None = None
-    seen: Seen | None = None
+    seen: PretrainingSlides | None = None
     pretrained_on: tuple[str, ...] = ()
 
 
@@ -33,7 +33,7 @@ def write_provenance(store: Store, recipe: Recipe, provenance: Provenance) -> No
 def read_provenance(store: Store, recipe: Recipe) -> Provenance:
     if document := read_document(url := _url(store, recipe), FORMAT):
         with suppress(ValueError, KeyError, TypeError):
-            seen = Seen(**document["seen"]) if recipe.pretrained or document["seen"] else None
+            seen = PretrainingSlides(**document["seen"]) if recipe.pretrained or document["seen"] else None
             return Provenance(document["folder"], seen, tuple(document.get("pretrained_on", ())))
     if recipe.pretrained:
         raise InputError(f"{url}, which lists the slides seen in pretraining, is missing or damaged. Extract again.")

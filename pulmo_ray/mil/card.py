@@ -1,16 +1,17 @@
 """model.json: what a model is, and what it was fitted on. Reading and checking it needs no torch."""
 
 import hashlib
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import ValidationError, model_validator
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import Document, Format
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.predictions import class_order
 from pulmo_ray.base.records import DecisionRule, Recipe, Record
 from pulmo_ray.mil.registry import AGGREGATORS
+from pulmo_ray.stats.predictions import class_order
+from pulmo_ray.tasks.registry import TASKS, AnyTask
 
 CARD = "model.json"
 
@@ -20,21 +21,31 @@ def _from_version_1(card: Document) -> Document:
     del card["table"]
     if card["patients"] and card["classes"] != sorted(card["classes"], key=class_order):
         raise ValueError("its classes are not in the order of the model's outputs")
-    # Its median risk is over folds of unlike scales. It fits neither any one of them nor their mean.
-    if card["task"] == "survival" and len(card["weights"]) > 1:
-        return card | {"thresholds": {}}
-    return card
+    thresholds = TASKS[card["task"]].thresholds_of_version_1(card["thresholds"], len(card["weights"]))
+    return card | {"thresholds": thresholds}
 
 
 FORMAT = Format(2, migrations={1: _from_version_1}, checksum_since=2)
 
 
 class Architecture(Record):
+    """All that is needed to build a model. `task` is the kind of task, and `width` that of a tile's features."""
+
     aggregator: str
     settings: dict[str, Any]
     width: int
     outputs: int
-    task: Literal["classification", "survival"]
+    task: str
+    classes: tuple[str, ...] = ()
+    positive: str | None = None
+
+    @staticmethod
+    def of(task: AnyTask, aggregator: str, settings: dict[str, Any], width: int) -> "Architecture":
+        facts: dict[str, Any] = {"task": task.kind, "classes": task.classes, "positive": task.positive}
+        return Architecture(aggregator=aggregator, settings=settings, width=width, outputs=task.logits, **facts)
+
+    def make_task(self) -> AnyTask:
+        return TASKS[self.task](self.classes, self.positive)
 
 
 class ModelCard(Architecture, DecisionRule):
@@ -48,8 +59,6 @@ class ModelCard(Architecture, DecisionRule):
         fingerprints: The same for each hash of a slide's file or features.
     """
 
-    classes: tuple[str, ...]
-    positive: str | None
     recipe: Recipe
     weights: list[str]
     encoder_folder: str | None = None
@@ -69,13 +78,11 @@ class ModelCard(Architecture, DecisionRule):
         AGGREGATORS[self.aggregator].settings(**self.settings)
         if not self.weights or len(self.fold_rules) not in (0, len(self.weights)):
             raise ValueError("it has the wrong number of folds")
-        if self.task == "classification":
-            if len(set(self.classes)) != self.outputs:
-                raise ValueError("it has the wrong number of classes")
-            if not {self.positive, *self.thresholds, *self.triage} <= {None, *self.classes}:
-                raise ValueError("it names a class that it does not have")
-            if not all(0 <= threshold <= 1 for threshold in self.thresholds.values()):
-                raise ValueError("a threshold is not between 0 and 1")
+        if self.task not in TASKS:
+            raise ValueError(f"there is no kind of task '{self.task}'")
+        if self.make_task().logits != self.outputs or len(set(self.classes)) != len(self.classes):
+            raise ValueError("it has the wrong number of classes")
+        self.make_task().check_rule(self)
         return self
 
     def rule_of(self, fold: int | None) -> DecisionRule:

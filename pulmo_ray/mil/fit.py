@@ -11,22 +11,21 @@ from torch import Tensor
 
 from pulmo_ray.base.devices import place_in_group, summed, trains_in_bf16
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.pace import Pace
-from pulmo_ray.base.predictions import Predictions, with_outputs
 from pulmo_ray.base.records import Bag
+from pulmo_ray.base.throttle import SaveThrottle
 from pulmo_ray.config.train import FitOptions
 from pulmo_ray.mil.card import Architecture
+from pulmo_ray.mil.checkpoint import Epoch, FoldCheckpoint
+from pulmo_ray.mil.interface import Target
 from pulmo_ray.mil.model import Model
-from pulmo_ray.mil.objectives import objective_of
-from pulmo_ray.mil.progress import Epoch, Progress
-from pulmo_ray.stats.metrics import headline
+from pulmo_ray.stats.predictions import Predictions
 
 _WEIGHT_DECAY, _LEAST_GAIN = 1e-5, 0.02
 _SAVE_EVERY_S = 5
 
 
 @dataclass(frozen=True)
-class FoldTask:
+class FoldSetup:
     """`truth` has the outcomes of the `train` and `val` samples, whose numbers index it and the bags."""
 
     fold: int
@@ -38,9 +37,11 @@ class FoldTask:
 
 
 def best_epoch(epochs: list[Epoch], options: FitOptions) -> Epoch:
-    """Of the last stage among `epochs`."""
-    by_score, last = options.select == "score", (epoch for epoch in epochs if epoch.stage == epochs[-1].stage)
-    return min(last, key=lambda epoch: (-np.nan_to_num(epoch.val_score) * by_score, epoch.val_loss))
+    """Return the best of the last stage's epochs."""
+    last = [epoch for epoch in epochs if epoch.stage == epochs[-1].stage]
+    if options.select == "score":  # Ties go to the lower loss.
+        return min(last, key=lambda epoch: (-np.nan_to_num(epoch.val_score), epoch.val_loss))
+    return min(last, key=lambda epoch: epoch.val_loss)
 
 
 def _copy(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -51,57 +52,60 @@ class Fit:
     """Every random draw is seeded by its place in the schedule, so neither workers nor restarts change a fit."""
 
     def __init__(
-        self, task: FoldTask, bag: Callable[[int], Bag], device: str = "cpu", released: Path | None = None
+        self, setup: FoldSetup, bag: Callable[[int], Bag], device: str = "cpu", released: Path | None = None
     ) -> None:
-        self.task, self.options, self.bag, self.device = task, task.options, bag, device
+        self.setup, self.options, self.bag, self.device = setup, setup.options, bag, device
         self.rank, self.workers = place_in_group()
         self.is_bf16 = trains_in_bf16(self.options.precision, device)
-        self.paused: Progress | None = None
+        self.paused: FoldCheckpoint | None = None
         self._seed()
-        self.model = Model(task.design)
+        self.model = Model(setup.design)
         if released:
             self.model.net.load_released(released)
         else:
-            self.model.standardise(map(bag, task.train))
-        self.objective = objective_of(task.truth, task.train, self.model.net.class_weights)
+            self.model.standardise(map(bag, setup.train))
+        self.objective = self.model.task.objective(setup.truth, setup.train, self.model.net.class_weights)
         self.model.shift.copy_(torch.from_numpy(self.objective.shift))
         self.model.to(device)
 
     def _seed(self, *place: int) -> np.random.Generator:
-        rng = np.random.default_rng([self.options.seed, self.task.fold, len(place), *place])
+        rng = np.random.default_rng([self.options.seed, self.setup.fold, len(place), *place])
         torch.default_generator.manual_seed(seed := int(rng.integers(2**32)))
         if self.device == "cuda":
             torch.cuda.manual_seed(seed)
         return rng
 
     def run(
-        self, progress: Progress | None = None, save: Callable[[Progress], None] | None = None, until: int | None = None
+        self,
+        checkpoint: FoldCheckpoint | None = None,
+        save: Callable[[FoldCheckpoint], None] | None = None,
+        until: int | None = None,
     ) -> list[Epoch]:
-        """Leave the best weights in `model`, going on from `progress` if there is any.
+        """Leave the best weights in `model`, going on from `checkpoint` if there is any.
 
         A fit that has not ended after `until` epochs stops there, and leaves the state to go on from in `paused`.
         """
-        history: list[Epoch] = list(progress.history) if progress else []
-        pace = Pace(_SAVE_EVERY_S)
+        history: list[Epoch] = list(checkpoint.history) if checkpoint else []
+        throttle = SaveThrottle(_SAVE_EVERY_S)
         for stage in range(history[-1].stage if history else 0, self.model.net.stages):
             self._seed(stage)
             self.model.net.begin_stage(stage)
             self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
             optimiser = torch.optim.Adam(self.parameters, weight_decay=_WEIGHT_DECAY, fused=True)
             best: dict[str, Tensor] = {}
-            if progress:
-                best, progress = progress.restore(self.model, optimiser), None
+            if checkpoint:
+                best, checkpoint = checkpoint.restore(self.model, optimiser), None
             while not self._has_ended(epochs := [epoch for epoch in history if epoch.stage == stage]):
                 history.append(Epoch(stage, len(epochs), self._train(stage, len(epochs), optimiser), *self._validate()))
                 if best_epoch([*epochs, history[-1]], self.options) is history[-1]:
                     best = _copy(self.model.state_dict())
                 if len(history) == until:
-                    state = Progress.of(history, self.model, optimiser, best)
-                    self.paused = Progress(history, _copy(state.tensors))
+                    state = FoldCheckpoint.of(history, self.model, optimiser, best)
+                    self.paused = FoldCheckpoint(history, _copy(state.tensors))
                     self.model.load_state_dict(best)
                     return history
                 if save and self.rank == 0:
-                    pace.when_due(lambda: save(Progress.of(history, self.model, optimiser, best)))  # noqa: B023
+                    throttle.when_due(lambda: save(FoldCheckpoint.of(history, self.model, optimiser, best)))  # noqa: B023
             self.model.load_state_dict(best)
         self.model.net.finish()
         return history
@@ -117,17 +121,17 @@ class Fit:
     def _train(self, stage: int, epoch: int, optimiser: torch.optim.Optimizer) -> float:
         cosine = (1 + math.cos(math.pi * epoch / self.options.epochs)) / 2
         optimiser.param_groups[0]["lr"] = self.options.learning_rate * cosine
-        order, batch = self._seed(stage, epoch).permutation(self.task.train), self.options.batch or self.workers
+        order, batch = self._seed(stage, epoch).permutation(self.setup.train), self.options.batch or self.workers
         total = torch.zeros((), device=self.device)
         self.model.train()
         for start in range(0, len(order), batch):
             places = range(start, min(start + batch, len(order)))
             for place in places[self.rank :: self.workers]:
                 self._seed(stage, epoch, place)
-                lesson = self.objective.lesson(order[place])
+                target = self._target(order[place])
                 with torch.autocast(self.device, torch.bfloat16, enabled=self.is_bf16):
-                    output = self.model(self.bag(order[place]), lesson)
-                loss = lesson.loss(output.logits)
+                    output = self.model(self.bag(order[place]), target)
+                loss = target.loss(output.logits)
                 ((loss + output.auxiliary) / len(places)).backward()
                 total += loss.detach()
             self._share_gradients()
@@ -135,6 +139,14 @@ class Fit:
             optimiser.zero_grad()
             self.model.net.after_update()
         return summed(total).item() / len(order)
+
+    def _target(self, sample: int) -> Target:
+        labels, samples = self.objective.labels, np.array([sample])
+
+        def loss(logits: Tensor) -> Tensor:
+            return self.objective.loss(logits.float()[None], samples)[0]
+
+        return Target(None if labels is None else int(labels[sample]), loss)
 
     def _share_gradients(self) -> None:
         """A parameter that no worker used keeps no gradient, and so, as in a lone process, is not updated."""
@@ -147,14 +159,14 @@ class Fit:
 
     def logits(self, samples: np.ndarray) -> Tensor:
         """[len(samples), C] in float32, on every worker."""
-        logits = torch.zeros(len(samples), self.task.design.outputs, device=self.device)
+        logits = torch.zeros(len(samples), self.setup.design.outputs, device=self.device)
         if len(mine := samples[self.rank :: self.workers]):
             logits[self.rank :: self.workers] = self.model.logits(map(self.bag, mine))
         return summed(logits)
 
     def _validate(self) -> tuple[float, float]:
-        logits = self.logits(self.task.val)
-        losses = [self.objective.lesson(sample).loss(row) for sample, row in zip(self.task.val, logits, strict=True)]
-        if not math.isfinite(loss := torch.stack(losses).mean().item()):
-            raise InputError(f"Training diverged in fold {self.task.fold}. Lower --learning-rate.")
-        return loss, headline(with_outputs(self.task.truth.rows(self.task.val), self.model.read_out(logits)))
+        logits = self.logits(self.setup.val)
+        if not math.isfinite(loss := self.objective.loss(logits, self.setup.val).mean().item()):
+            raise InputError(f"Training diverged in fold {self.setup.fold}. Lower --learning-rate.")
+        found = self.model.task.with_outputs(self.setup.truth.rows(self.setup.val), self.model.read_out(logits))
+        return loss, self.model.task.score(found)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """What is known of a bag in training: its class (None for survival), and the loss of any logits for it."""
+class Target:
+    """What is known of a bag in training: its class, if it has one, and the loss of any logits for it."""
 
     label: int | None
     loss: Callable[[Tensor], Tensor]
@@ -31,7 +31,7 @@ class Aggregator(nn.Module):
     stages = 1
     class_weights = False
 
-    def forward(self, tiles: Tensor, cells: Tensor | None = None, lesson: Lesson | None = None) -> Output:
+    def forward(self, tiles: Tensor, cells: Tensor | None = None, target: Target | None = None) -> Output:
         """`tiles` [N, D] in raster order; `cells` [N, 2] holds their column and row, where known."""
         raise NotImplementedError
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from pulmo_ray.mil.scan import carries_state, selective_scan
+from pulmo_ray.mil.scan import selective_scan
 
 STATES, TAPS = 16, 4
 # Longer sequences run in pieces that are computed again for the backward pass, so memory stays near the input's.
@@ -37,7 +37,7 @@ class Mamba(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # Both projections act on each token alone, so a short sequence shares them between the branches.
-        is_long = len(x) > WHOLE_UP_TO and carries_state(x)
+        is_long = len(x) > WHOLE_UP_TO
         tokens = x if is_long else self.in_proj(x)
         run = self._in_pieces if is_long else lambda branch, part: self._mix(branch, part)[0]
         y = run("", tokens)

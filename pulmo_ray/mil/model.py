@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from pulmo_ray.base.checkpoints import load_strictly
 from pulmo_ray.base.records import Bag
 from pulmo_ray.mil.card import Architecture
-from pulmo_ray.mil.interface import Aggregator, Lesson, Output
-from pulmo_ray.mil.objectives import read_out
+from pulmo_ray.mil.interface import Aggregator, Output, Target
 from pulmo_ray.mil.registry import build_aggregator
 
 _KEPT_OFFSET = 3
@@ -26,7 +25,7 @@ class Model(nn.Module):
 
     def __init__(self, design: Architecture) -> None:
         super().__init__()
-        self.is_survival = design.task == "survival"
+        self.task = design.make_task()
         self.net: Aggregator = build_aggregator(design.aggregator, design.width, design.outputs, design.settings)
         self.register_buffer("centre", torch.zeros(design.width))
         self.register_buffer("gain", torch.ones(design.width))
@@ -48,12 +47,12 @@ class Model(nn.Module):
         self.centre.copy_(torch.from_numpy(mean - mean.clip(-_KEPT_OFFSET * spread, _KEPT_OFFSET * spread)))
         self.gain.copy_(torch.from_numpy(1 / spread))
 
-    def forward(self, bag: Bag, lesson: Lesson | None = None) -> Output:
+    def forward(self, bag: Bag, target: Target | None = None) -> Output:
         device = self.centre.device
         tiles = (
             torch.from_numpy(bag.embeddings).to(device).to(torch.float32, copy=True).sub_(self.centre).mul_(self.gain)
         )
-        return self.net(tiles, None if bag.cells is None else torch.from_numpy(bag.cells).to(device), lesson)
+        return self.net(tiles, None if bag.cells is None else torch.from_numpy(bag.cells).to(device), target)
 
     @torch.no_grad()
     def logits(self, bags: Iterable[Bag]) -> Tensor:
@@ -61,7 +60,8 @@ class Model(nn.Module):
         return torch.stack([self(bag).logits.float() for bag in bags])
 
     def read_out(self, logits: Tensor) -> np.ndarray:
-        return read_out(logits - self.shift, self.is_survival)
+        """Turn logits [B, C] into the task's outputs."""
+        return self.task.read_out((logits - self.shift).detach().cpu().double().numpy())
 
 
 def load_model(design: Architecture, data: bytes, where: str) -> Model:

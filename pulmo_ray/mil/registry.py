@@ -30,13 +30,17 @@ class HilaSettings(Record):
 
 @dataclass(frozen=True)
 class AggregatorSpec:
-    """`source` is a module in `aggregators` and its class. One with released `weights` fits only their `encoder`."""
+    """`source` is a module in `aggregators` and its class. One with released `weights` fits only their `encoder`.
+
+    `revision` rises whenever the same data and settings give another model. Finished folds are then fitted again.
+    """
 
     source: str
     description: str
     settings: type[Record] = Record
     weights: str | None = None
     encoder: tuple[str, int] | None = None
+    revision: int = 1
 
     def takes(self, encoder: str, width: int | None = None) -> bool:
         return self.encoder is None or (self.encoder[0] in encoder.lower() and width in (None, self.encoder[1]))

@@ -6,6 +6,8 @@
 `u`, `step`, `gate` and `y` are [L, E]; `b` and `c` are [L, N]; `a` is [E, N]; `d` is [E]; a state is [N, E].
 """
 
+import subprocess
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -14,34 +16,30 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from pulmo_ray.base.log import log
+
 _CHUNK = 256
 
 
 @cache
-def _cuda_kernel() -> Any:
+def _gpu_scan() -> Callable[..., tuple[Tensor, Tensor]]:
+    """Return the Triton kernels if they can be built here. That needs a C compiler."""
+    ones = torch.ones(16, 16, device="cuda")
     try:
-        from mamba_ssm.ops.selective_scan_interface import selective_scan_fn
-    except ImportError:
-        return None
-    return selective_scan_fn
-
-
-def carries_state(x: Tensor) -> bool:
-    """Whether a scan can start from an earlier state. mamba-ssm's cannot."""
-    return not (x.is_cuda and _cuda_kernel())
+        _TritonScan.apply(ones, ones, -ones, ones, ones, ones[0], ones)
+    except (ImportError, RuntimeError, subprocess.CalledProcessError) as error:
+        log.warning(f"Mamba's GPU kernels cannot be built ({error}), so a slower scan is used.")
+        return chunked_scan
+    return _TritonScan.apply
 
 
 def selective_scan(
     u: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, gate: Tensor, state: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The output and the last state."""
-    if not carries_state(u):
-        u, step, b, c, gate = (x.to(u.dtype).T[None].contiguous() for x in (u, step, b, c, gate))
-        y, last = _cuda_kernel()(u, step, a, b, c, d, gate, None, True, True)
-        return y[0].T, last[0].T
+    """Return the output and the last state."""
     state = a.new_zeros(a.shape[::-1]) if state is None else state
     with torch.autocast(u.device.type, enabled=False):
-        scan = _NumbaScan.apply if u.device.type == "cpu" else chunked_scan
+        scan = _gpu_scan() if u.is_cuda else _NumbaScan.apply
         y, last = scan(u.float(), functional.softplus(step.float()), a.T, b.float(), c.float(), d, state)
     return y.to(gate.dtype) * functional.silu(gate), last
 
@@ -82,3 +80,20 @@ class _NumbaScan(torch.autograd.Function):
 
         arrays = [x.contiguous().numpy() for x in (*ctx.saved_tensors, *gradients)]
         return tuple(map(torch.from_numpy, scan_cpu.backward(*arrays, threads=torch.get_num_threads())))
+
+
+class _TritonScan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        from pulmo_ray.mil import scan_cuda
+
+        inputs = tuple(x.contiguous() for x in inputs)
+        y, last, *chunks = scan_cuda.forward(*inputs)
+        ctx.save_for_backward(*inputs[:-1], *chunks)
+        return y, last
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        from pulmo_ray.mil import scan_cuda
+
+        return scan_cuda.backward(*ctx.saved_tensors, *(x.contiguous() for x in gradients))

@@ -1,7 +1,6 @@
 """`pulmo compare`: tables of predictions -> aligned models -> tests -> page."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,17 +9,18 @@ from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.manifest import Output, output_folder
 from pulmo_ray.base.names import short_names
 from pulmo_ray.base.outcome import Outcome, summary
-from pulmo_ray.base.prediction_table import read_predictions
-from pulmo_ray.base.predictions import Classified, Predictions, positive_class
 from pulmo_ray.cohort.overlap import Roster, find_overlap
 from pulmo_ray.config.stats import CompareConfig
-from pulmo_ray.pipelines.runtime.tasks import cells_of, mapper
+from pulmo_ray.evaluation.alignment import aligned
+from pulmo_ray.evaluation.comparison import compare
+from pulmo_ray.evaluation.prediction_table import read_predictions
+from pulmo_ray.pipelines.runtime.tasks import open_mapper
 from pulmo_ray.report.evaluation import comparison_sections
 from pulmo_ray.report.page import p_text, page_files, write_page
-from pulmo_ray.stats.alignment import aligned
-from pulmo_ray.stats.comparison import compare, overall_rows
+from pulmo_ray.stats.predictions import Predictions
 from pulmo_ray.stats.resampling import Resampler
-from pulmo_ray.stats.scores import interval_text
+from pulmo_ray.stats.scores import interval_text, overall_rows
+from pulmo_ray.tasks.registry import task_of
 
 MAX_MODELS, _PRINTED_PAIRS = 100, 10
 
@@ -32,14 +32,12 @@ def run(config: CompareConfig) -> Outcome:
     notes = []
     for name, url in zip(short_names(config.predictions), config.predictions, strict=True):
         found, _, remarks = read_predictions(url, config.patient_col)
-        if not models and isinstance(found, Classified):
-            found = replace(found, positive=positive_class(found.classes, found.positive))
         first = next(iter(models.values()), found)
         models[name] = aligned(first, found, (config.predictions[0], url), paired=not config.independent)
         notes += [f"{name}: {remark}" for remark in remarks]
-    is_classified = isinstance(first, Classified)
-    metrics = list(dict.fromkeys(config.metric)) or ["auc" if is_classified else "c_index"]
-    if wrong := [metric for metric in metrics if (metric == "c_index") == is_classified]:
+    task = task_of(first)
+    metrics: list[str] = list(dict.fromkeys(config.metric)) or [task.headline]
+    if wrong := [metric for metric in metrics if metric not in task.metrics]:
         raise InputError(f"--metric {wrong[0]} does not apply to {config.predictions[0]}.")
     if not config.independent and not first.has_independent_rows and "auc" in metrics:
         notes.append("DeLong's test is left out: it needs one sample to a patient.")
@@ -63,9 +61,8 @@ def _test(models: dict[str, Predictions], metrics: Sequence[str], config: Compar
     # Holm's adjustment multiplies the smallest p by the number of pairs.
     permutations = config.permutations if "permutations" in config.model_fields_set else max(10_000, int(50 * pairs))
     swaps = 0 if config.independent else pairs * permutations * sum(0.1 if m == "auc" else 1 for m in metrics)
-    with mapper(
-        max(map(cells_of, models.values())) * (len(models) * config.resamples + swaps), config.address
-    ) as share:
+    work = max(task_of(found).work_per_resample(found) for found in models.values())
+    with open_mapper(work * (len(models) * config.resamples + swaps), config.address) as share:
         resampler = Resampler(config.resamples, permutations, config.seed, config.intervals == "percentile", share)
         choices = {"paired": not config.independent, "against_first": config.against_first, "wilcoxon": config.wilcoxon}
         return compare(models, metrics, resampler, **choices)
@@ -76,7 +73,7 @@ def _write_results(table: pd.DataFrame, notes: list[str], config: CompareConfig,
     main = overall_rows(table).head(_PRINTED_PAIRS)
     lead = [
         f"{row.a} − {row.b}: {row.metric} {interval_text(row.difference, row.low, row.high)}, "
-        f"adjusted p {p_text(row.p_adjusted) or 'undefined'}{'. ' * bool(row.note)}{row.note}"
+        f"adjusted p {p_text(row.p_adjusted) or 'undefined'}{('. ' if row.note else '')}{row.note}"
         for row in main.itertuples()
     ]
     design = "Each cohort's patients are resampled apart" if config.independent else "Tests are paired on patients"

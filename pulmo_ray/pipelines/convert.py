@@ -12,15 +12,13 @@ from pulmo_ray.base.errors import InputError, suggest
 from pulmo_ray.base.manifest import output_folder
 from pulmo_ray.base.names import base_name
 from pulmo_ray.base.outcome import Outcome, summary
-from pulmo_ray.base.predictions import positive_class
 from pulmo_ray.base.records import Recipe
-from pulmo_ray.base.spelling import fold_spelling
 from pulmo_ray.config.predict import ConvertConfig
 from pulmo_ray.encoders.catalogue import CATALOGUE
 from pulmo_ray.encoders.resolve import store_name
 from pulmo_ray.mil.card import CARD, Architecture, find_card, fold_file, write_folder
 from pulmo_ray.mil.model import Model
-from pulmo_ray.mil.objectives import BINS
+from pulmo_ray.tasks.registry import task_of_head
 
 
 def run(config: ConvertConfig) -> Outcome:
@@ -41,30 +39,12 @@ def run(config: ConvertConfig) -> Outcome:
     width, outputs = state["feature.0.weight"].shape[1], len(state["classifier.0.weight"])
     if width != spec.width:
         raise InputError(f"{config.head} takes {width} values, and {spec.name} gives {spec.width}. Use --encoder.")
-    classes = _classes(config, outputs)
-    task = "survival" if config.survival else "classification"
-    design = Architecture(aggregator="abmil", settings={}, width=width, outputs=outputs, task=task)
+    task, notes = task_of_head(config, outputs)
+    design = Architecture.of(task, "abmil", {}, width)
     model = Model(design)
     load_strictly(model.net, state, f"{config.head} is not an ABMIL head")
     recipe = Recipe(encoder=spec.name, transform=spec.transform, pooling=spec.pooling, tiling="paper")
-    facts = {"classes": classes, "positive": positive_class(classes, config.positive), "recipe": recipe}
     with output_folder(config.out, "convert", results=[], state=[CARD, fold_file(0), fold_file(1)]):
-        write_folder(config.out, [save(model.state_dict())], **design.model_dump(), **facts)
-    lines = [f"ABMIL on {spec.name}, for {', '.join(classes) or 'survival'}."]
-    if facts["positive"]:
-        lines.append(f"Positive class: {facts['positive']}.")
-    if outputs == BINS and not config.survival and not config.classes:
-        lines.append("A survival head has four outputs too. If this is one, give --survival.")
-    return Outcome(summary(lines, model=config.out), pd.DataFrame({"class": classes}))
-
-
-def _classes(config: ConvertConfig, outputs: int) -> tuple[str, ...]:
-    if config.survival:
-        if outputs != BINS or config.classes:
-            raise InputError(f"A survival head has {BINS} outputs and no --classes; {config.head} has {outputs}.")
-        return ()
-    names = config.classes if len(config.classes) != 1 else config.classes[0].split(",")
-    classes = tuple(name.strip() for name in names) or tuple(map(str, range(outputs)))
-    if not len(classes) == len(set(map(fold_spelling, filter(None, classes)))) == outputs:
-        raise InputError(f"--classes: {config.head} has {outputs} outputs, and each needs a name of its own.")
-    return classes
+        write_folder(config.out, [save(model.state_dict())], **design.model_dump(), recipe=recipe)
+    lines = [f"ABMIL on {spec.name}, for {', '.join(task.classes) or task.kind}.", *notes]
+    return Outcome(summary(lines, model=config.out), pd.DataFrame({"class": task.classes}))

@@ -15,7 +15,7 @@ import torch
 from pulmo_ray.base.cache import cache_home
 from pulmo_ray.base.devices import fast_precisions
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.native_output import overheard
+from pulmo_ray.base.native_output import capture_native_output
 from pulmo_ray.base.outcome import Outcome
 from pulmo_ray.config.options import DoctorConfig
 from pulmo_ray.encoders import weights
@@ -29,7 +29,7 @@ _MODULES = {
     "tifffile": "OME-TIFF and plain TIFF",
     "kfbslide": "KFB",
     "opensdpc": "SDPC",
-    "mamba_ssm": "Mamba's CUDA kernel; without it, a slower scan",
+    "triton": "Mamba's scan and compiled encoders on a GPU",
 }
 
 
@@ -60,7 +60,7 @@ def _machine() -> Iterator[tuple[str, str, str]]:
 
 def _loads(name: str) -> str:
     try:
-        with overheard():
+        with capture_native_output():
             importlib.import_module(name)
     except ModuleNotFoundError:
         return "not installed"

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import pandas as pd
 
 from pulmo_ray.base.documents import key_for
-from pulmo_ray.base.errors import SlideError, many
+from pulmo_ray.base.errors import SlideError, pluralize
 from pulmo_ray.base.locks import locked
 from pulmo_ray.base.manifest import Output
 from pulmo_ray.base.outcome import Outcome
+from pulmo_ray.base.progress import progress_bar
 from pulmo_ray.base.storage import File, identity, join
 from pulmo_ray.base.threads import map_ahead
 from pulmo_ray.config.features import ExportConfig
@@ -17,7 +18,6 @@ from pulmo_ray.features.export import LAYOUTS
 from pulmo_ray.features.ledger import failed_slides
 from pulmo_ray.features.shard import read_shard
 from pulmo_ray.features.store import Store
-from pulmo_ray.pipelines.runtime.progress import progress_bar
 
 
 def run(config: ExportConfig) -> Outcome:
@@ -33,7 +33,9 @@ def run(config: ExportConfig) -> Outcome:
                     bar.update()
     table = pd.DataFrame(rows)
     written = table[table["reason"] == ""].groupby("encoder").size()
-    lines = [f"{name}: {many(n, 'slide')} in {join(config.out, f'features_{name}')}" for name, n in written.items()]
+    lines = [
+        f"{name}: {pluralize(n, 'slide')} in {join(config.out, f'features_{name}')}" for name, n in written.items()
+    ]
     return Outcome("\n".join(lines), table, [f"{row['slide_id']}: {row['reason']}" for row in rows if row["reason"]])
 
 
@@ -43,7 +45,8 @@ def _paths(encoder: str, slide_id: str, layout: str) -> list[str]:
 
 def _output(store: Store, encoder: str, files: dict[str, File], config: ExportConfig) -> Output:
     """Several stores and encoders may be exported to one folder, so each has a manifest of its own."""
-    output = Output(config.out, "export", name=f"export-{key_for(identity(store.url), encoder, config.layout)[:16]}")
+    key = key_for(store=identity(store.url), encoder=encoder, layout=config.layout)
+    output = Output(config.out, "export", name=f"export-{key[:16]}")
     paths = {path for slide_id in files for path in _paths(encoder, slide_id, config.layout)}
     output.disown(output.recognised - paths)
     output.reserve(paths)

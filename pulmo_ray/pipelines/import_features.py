@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.documents import key_for
-from pulmo_ray.base.errors import InputError, SlideError, some
+from pulmo_ray.base.errors import InputError, SlideError, format_list
+from pulmo_ray.base.format_1_keys import format_1_key
 from pulmo_ray.base.names import is_file_name, slide_id_of
 from pulmo_ray.base.outcome import Outcome, failures_of, summary
 from pulmo_ray.base.patients import SLIDE_COLUMNS
+from pulmo_ray.base.progress import progress_bar
 from pulmo_ray.base.records import Recipe, with_tile_size_of
 from pulmo_ray.base.tables import read_table
 from pulmo_ray.base.threads import map_ahead
@@ -19,7 +20,6 @@ from pulmo_ray.features.ledger import Attempt, Entry, Ledger, read_sound_ledger
 from pulmo_ray.features.shard import Shard
 from pulmo_ray.features.slide_table import open_for_writing, save_all, slide_table, tally
 from pulmo_ray.features.store import Store
-from pulmo_ray.pipelines.runtime.progress import progress_bar
 
 _CONSTANT = "every feature has one constant value, from which no model can learn"
 
@@ -30,7 +30,7 @@ def run(config: ImportConfig) -> Outcome:
         raise InputError(f"--encoder {config.encoder} cannot name a folder. Choose a plain name.")
     slides, scales = find_foreign(config.folder, config.encoder), _scales(config)
     if bad := [slide.files[0].url for slide in slides if not is_file_name(slide.slide_id)]:
-        raise InputError(f"These names cannot be slide ids: {some(bad)}. Rename the files.")
+        raise InputError(f"These names cannot be slide ids: {format_list(bad)}. Rename the files.")
     attempts = {slide.slide_id: _attempt(slide, scales.get(slide.slide_id, config.mpp)) for slide in slides}
     recipe = _recipe(slides, name, scales, config)
     if (recorded := read_sound_ledger(store, name)[0]) is not None:
@@ -49,7 +49,7 @@ def run(config: ImportConfig) -> Outcome:
     files = {"features": store.url, "slides": storage.join(store.url, "slides.csv")}
     lines = [f"{name}: {tally(table)}"]
     if len(constant := table[table["reason"] == _CONSTANT]):
-        lines.append(f"In {some(constant['slide_id'])}, {_CONSTANT}.")
+        lines.append(f"In {format_list(constant['slide_id'])}, {_CONSTANT}.")
     return Outcome(summary(lines, **files), table, failures_of(table))
 
 
@@ -65,7 +65,7 @@ def _recipe(slides: list[ForeignSlide], name: str, scales: dict[str, float], con
         if info.tiles:
             return info.recipe
         reasons.append(f"{slide.slide_id}: no tiles")
-    raise InputError(f"No file in {config.folder} is usable. {some(reasons, 3)}.")
+    raise InputError(f"No file in {config.folder} is usable. {format_list(reasons, 3)}.")
 
 
 def _as_in_store(known: Recipe, found: Recipe) -> Recipe:
@@ -85,7 +85,7 @@ def _scales(config: ImportConfig) -> dict[str, float]:
 
 
 def _attempt(slide: ForeignSlide, mpp: float | None) -> Attempt:
-    stamp = key_for(slide.files, mpp)[:24]
+    stamp = format_1_key(slide.files, mpp)[:24]
     return Attempt(path=slide.files[0].url, bytes=slide.files[0].size, stamp=stamp)
 
 

@@ -1,12 +1,13 @@
 """TensorBoard logs, in a folder or a bucket."""
 
+import math
 import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pulmo_ray.base.pace import Pace
+from pulmo_ray.base.throttle import SaveThrottle
 
 EVENTS = "events.out.tfevents.0.pulmo"
 _COPY_EVERY_S = 10
@@ -20,7 +21,7 @@ class Board:
 
         self._write = write
         self._scratch = tempfile.TemporaryDirectory()
-        self._writer, self._pace = EventsWriter(f"{self._scratch.name}/events"), Pace(_COPY_EVERY_S)
+        self._writer, self._pace = EventsWriter(f"{self._scratch.name}/events"), SaveThrottle(_COPY_EVERY_S)
 
     def __enter__(self) -> Self:
         return self
@@ -39,7 +40,8 @@ class Board:
         from tensorboardX.summary import scalar
 
         for name, value in values.items():
-            self._add(scalar(name, value), step)
+            if math.isfinite(value):  # A score may be undefined in a small fold.
+                self._add(scalar(name, value), step)
 
     def hyperparameters(self, settings: dict[str, Any], results: dict[str, float]) -> None:
         from tensorboardX.summary import hparams

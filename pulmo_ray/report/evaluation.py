@@ -1,24 +1,20 @@
 """The sections of an evaluation's page and of a comparison's, from their tables."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.predictions import OVERALL
 from pulmo_ray.report import figures
 from pulmo_ray.report.page import Picture, Section, p_text
-from pulmo_ray.stats.comparison import overall_rows
+from pulmo_ray.stats.metrics import metric_name
+from pulmo_ray.stats.predictions import OVERALL
 from pulmo_ray.stats.resampling import Resampler, fold_allowance
-from pulmo_ray.stats.scores import ALL, POOLED, interval_text
+from pulmo_ray.stats.scores import ALL, POOLED, interval_text, overall_rows
 from pulmo_ray.stats.survival import HAZARD_RATIO, hazard_ratio_text
 
-_NAMES = {"auc": "AUC", "ppv": "PPV", "npv": "NPV", "f1": "F1", "c_index": "C-index"}
 _MAX_DRAWN_CLASSES = 20
-
-
-def metric_name(metric: str) -> str:
-    return _NAMES.get(metric, metric.capitalize())
 
 
 def with_intervals(table: pd.DataFrame, *columns: str, digits: int = 3) -> list[str]:
@@ -53,21 +49,36 @@ def method(resampler: Resampler, folds: int) -> str:
     return f"95% intervals are from {resamples}, in Wilson's form, which holds near 0 and 1.{widened * (folds > 1)}"
 
 
-def evaluation_sections(
-    tables: dict[str, pd.DataFrame], method: str, positive: str | None, by: list[str], rule: str
-) -> Iterator[Section]:
-    """`tables` are named as their files. Of two classes, the curves show the `positive` one.
+@dataclass(frozen=True)
+class Wording:
+    """What an evaluation's page says beyond its tables.
 
-    `rule` says how the calls were made.
+    Attributes:
+        method: How the intervals were made.
+        rule: How the calls were made.
+        positive: Of two classes, the one whose curves are drawn.
+        by: The columns of subgroups.
+        time_label: The name of the column that times came from, which mostly tells their unit.
     """
+
+    method: str
+    rule: str
+    positive: str | None
+    by: list[str]
+    time_label: str | None
+
+
+def evaluation_sections(tables: dict[str, pd.DataFrame], wording: Wording) -> Iterator[Section]:
+    """Lay out the `tables`, which are named as their files. Each that is there brings its own sections."""
+    positive, by = wording.positive, wording.by
     is_pooled = tables["metrics"]["metric"].str.endswith(POOLED)
     metrics, pooled = tables["metrics"][~is_pooled], _whole(tables["metrics"][is_pooled])
-    scores, texts = _whole(metrics), [method]
-    if "confusion" in tables:
+    scores, texts = _whole(metrics), [wording.method]
+    if scores["class"].nunique() > 1:
         overall = (
             f"the positive class, {positive}" if scores["class"].nunique() == 3 else "their mean, or plain accuracy"
         )
-        texts.insert(0, f"Each class is scored against the rest; overall is {overall}. {rule}")
+        texts.insert(0, f"Each class is scored against the rest; overall is {overall}. {wording.rule}")
     if len(pooled):
         texts.append(
             f"The {metric_name(scores['metric'].iloc[0])} compares only cases that one fold's model scored. With the "
@@ -79,10 +90,9 @@ def evaluation_sections(
         yield Section("Over folds", "Mean ± sample SD.", _wide(scores, ["class"], spreads))
     if (scores["note"] != "").any():
         yield Section("Remarks on the metrics", table=scores.loc[scores["note"] != "", ["metric", "class", "note"]])
-    if "confusion" in tables:
-        yield from _curve_sections(tables, scores, positive)
-    else:
-        yield from _survival_sections(tables, rule)
+    for name, sections in _SECTIONS_OF_TABLE.items():
+        if name in tables:
+            yield from sections(tables, wording)
     groups = metrics[metrics["class"] == OVERALL]
     if groups["group"].nunique() > 1:
         main = groups[groups["metric"] == groups["metric"].iloc[0]]
@@ -97,7 +107,9 @@ def evaluation_sections(
             yield Section("Errors by subgroup", table=errors[errors["class"] == positive] if positive else errors)
 
 
-def _curve_sections(tables: dict[str, pd.DataFrame], scores: pd.DataFrame, positive: str | None) -> Iterator[Section]:
+def _curve_sections(tables: dict[str, pd.DataFrame], wording: Wording) -> Iterator[Section]:
+    scores, positive = _whole(tables["metrics"]), wording.positive
+
     def drawn(name: str) -> pd.DataFrame:
         return tables[name][tables[name]["class"] == positive] if positive else tables[name]
 
@@ -124,7 +136,7 @@ def _curve_sections(tables: dict[str, pd.DataFrame], scores: pd.DataFrame, posit
         pictures.insert(
             1, Picture("confusion", "Calls, shaded by the share of each label.", figures.confusion(counts, classes))
         )
-    cut = f"The curves show the first {figures.MAX_CURVES} classes." * (len(classes) > figures.MAX_CURVES)
+    cut = f"The curves show the first {figures.MAX_CURVES} classes." if len(classes) > figures.MAX_CURVES else ""
     yield Section("Discrimination, calibration and net benefit", cut, pictures=pictures)
     if "operating_points" in tables:
         points = _with_thresholds(_whole(tables["operating_points"]))
@@ -140,19 +152,22 @@ def _curve_sections(tables: dict[str, pd.DataFrame], scores: pd.DataFrame, posit
         yield Section("Triage", text, table)
 
 
-def _survival_sections(tables: dict[str, pd.DataFrame], rule: str) -> Iterator[Section]:
+def _survival_sections(tables: dict[str, pd.DataFrame], wording: Wording) -> Iterator[Section]:
     summary = tables["survival"]
     caption = "Kaplan-Meier curves with 95% bands; ticks are censored. " + hazard_ratio_text(
         *summary[HAZARD_RATIO].iloc[0]
     )
     if pd.notna(p := summary["logrank_p"].iloc[0]):
         caption += f" Log-rank p = {p_text(p)}."
-    picture = Picture("kaplan_meier", caption, figures.kaplan_meier(_whole(tables["kaplan_meier"])))
+    picture = Picture("kaplan_meier", caption, figures.kaplan_meier(_whole(tables["kaplan_meier"]), wording.time_label))
     table = summary.assign(
         hazard_ratio=with_intervals(summary, *HAZARD_RATIO, digits=2), logrank_p=summary["logrank_p"].map(p_text)
     )
-    text = f"{rule} Median follow-up is by reverse Kaplan-Meier."
+    text = f"{wording.rule} Median follow-up is by reverse Kaplan-Meier."
     yield Section("Risk groups", text, table.drop(columns=HAZARD_RATIO[1:]), [picture])
+
+
+_SECTIONS_OF_TABLE = {"roc": _curve_sections, "kaplan_meier": _survival_sections}
 
 
 def comparison_sections(table: pd.DataFrame, method: str) -> Iterator[Section]:

@@ -108,8 +108,9 @@ def confusion(axes: Axes, counts: np.ndarray, classes: Sequence[str]) -> None:
 
 
 @_svg
-def kaplan_meier(axes: Axes, curves: pd.DataFrame) -> None:
-    axes.set(ylabel="Share without an event", xlabel="Time", xlim=(0, curves["time"].max() or 1), ylim=(0, 1.02))
+def kaplan_meier(axes: Axes, curves: pd.DataFrame, time_label: str | None) -> None:
+    label = f"Time ({_short(time_label)})" if time_label else "Time (in the unit of the table)"
+    axes.set(ylabel="Share without an event", xlabel=label, xlim=(0, curves["time"].max() or 1), ylim=(0, 1.02))
     ticks = [tick for tick in axes.get_xticks() if tick <= axes.get_xlim()[1]]
     axes.set_xticks(ticks)
     axes.annotate("At risk", (0, 0), (-14, -42), "axes fraction", "offset points", ha="right", size=8)

@@ -2,14 +2,15 @@
 
 from importlib.metadata import version
 
-from pulmo_ray.base.errors import many
-from pulmo_ray.base.predictions import Classified, Predictions
+from pulmo_ray.base.errors import pluralize
 from pulmo_ray.base.records import Recipe
 from pulmo_ray.config.cohort import HOLDOUT_VALIDATION, VALIDATION_SHARE
 from pulmo_ray.config.pretrain import LORA_ALPHA, LORA_RANK, PretrainConfig
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.report.evaluation import method
+from pulmo_ray.stats.predictions import Predictions
 from pulmo_ray.stats.resampling import Resampler
+from pulmo_ray.tasks.registry import bags_are_patients, task_of
 
 
 def _listed(names: list[str]) -> str:
@@ -31,7 +32,7 @@ def _features(recipes: list[Recipe]) -> str:
 
 def _design(config: SweepConfig, folds: int) -> str:
     if config.splits:
-        return f"a supplied split of {many(folds, 'fold')}, checked to share no patient"
+        return f"a supplied split of {pluralize(folds, 'fold')}, checked to share no patient"
     if config.holdout:
         return (
             f"a stratified hold-out of {config.holdout:.0%} of patients, with {HOLDOUT_VALIDATION:.0%} for validation"
@@ -42,14 +43,6 @@ def _design(config: SweepConfig, folds: int) -> str:
     return f"{folds}-fold cross-validation, {kept}, with {carved} for validation"
 
 
-def _decision_rule(tested: Predictions) -> str:
-    if not isinstance(tested, Classified):
-        return "High risk was above the median risk of the patients that each fold's model was fitted on."
-    if tested.positive_index is None:
-        return "The likeliest class was called."
-    return f"The class {tested.positive} was called from a smoothed Youden threshold on each fold's validation rows."
-
-
 def training_text(
     config: SweepConfig,
     recipes: list[Recipe],
@@ -58,30 +51,33 @@ def training_text(
     tested: Predictions,
     baselines: list[str],
 ) -> str:
-    is_classified = isinstance(tested, Classified)
-    score, loss = ("macro AUC", "cross-entropy") if is_classified else ("C-index", "a likelihood of four time bins")
+    task = task_of(tested)
+    score, loss = task.headline_name, task.loss_name
     kept = "loss" if config.select == "loss" else score
     sentences = [
         _features(recipes),
-        f"Rows were kept where {_listed(config.where or [''])}." * bool(config.where),
-        f"The classes were {'; '.join(config.classes)}." * bool(config.classes),
-        "Each patient's slides were one bag." * bool(config.time or config.bag == "patient"),
-        f"Patients were as in the column {config.patient_col}." * bool(config.patient_col),
-        f"Slide-level models of {config.target or config.time} ({_listed(aggregators)}) were trained on {loss} with "
+        (f"Rows were kept where {_listed(config.where or [''])}." if config.where else ""),
+        (f"The classes were {'; '.join(config.classes)}." if config.classes else ""),
+        ("Each patient's slides were one bag." if bags_are_patients(config) else ""),
+        (f"Patients were as in the column {config.patient_col}." if config.patient_col else ""),
+        f"Slide-level models of {config.outcome} ({_listed(aggregators)}) were trained on {loss} with "
         f"Adam (learning rate {config.learning_rate:g}, cosine decay) for up to {config.epochs} epochs, with a "
         f"patience of {config.patience}, keeping the epoch with the best validation {kept}.",
-        f"The settings {_listed(config.setting or [''])} were fixed." * bool(config.setting),
-        f"In place of those values, {_listed(config.space or [''])} were searched." * bool(config.space),
+        (f"The settings {_listed(config.setting or [''])} were fixed." if config.setting else ""),
+        (f"In place of those values, {_listed(config.space or [''])} were searched." if config.space else ""),
         f"They were tested on {len(tested):,} samples of {tested.patients:,} patients "
         f"by {_design(config, tested.folds)}.",
-        f"In each fold, the best of {configurations} configurations by validation {score} predicted the test rows."
-        * (configurations > 1),
-        f"After {config.prune} epochs, only the best third in each fold trained on." * bool(config.prune),
-        f"The {score} compared only pairs of cases within a fold." * (tested.folds > 1),
-        _decision_rule(tested),
+        (
+            f"In each fold, the best of {configurations} configurations by validation {score} predicted the test rows."
+            if configurations > 1
+            else ""
+        ),
+        (f"After {config.prune} epochs, only the best third in each fold trained on." if config.prune else ""),
+        (f"The {score} compared only pairs of cases within a fold." if tested.folds > 1 else ""),
+        task.methods_text(),
         method(Resampler(config.resamples, seed=config.seed), tested.folds),
-        "Configurations were compared on the same patients, with Holm's adjustment." * (configurations > 1),
-        f"Baselines ({'; '.join(baselines)}) used ridge {'logistic' if is_classified else 'Cox'} regression"
+        ("Configurations were compared on the same patients, with Holm's adjustment." if configurations > 1 else ""),
+        f"Baselines ({'; '.join(baselines)}) used ridge {task.linear_model_name} regression"
         f"{f', with the clinical data on {_listed(config.covariates)}' if config.covariates else ''}."
         if baselines
         else "",
@@ -94,5 +90,6 @@ def pretraining_text(config: PretrainConfig, tiles: int, slides: int, transducti
     seen = "Tested patients were not left out (transductive)." if transductive else "Tested patients were left out."
     return (
         f"{config.encoder.rpartition('/')[2]} was adapted by DINO with LoRA (rank {LORA_RANK}, alpha {LORA_ALPHA}) for "
-        f"{config.steps:,} steps of {config.batch:,} tiles, drawn from {tiles:,} tiles of {slides:,} slides. {seen}"
+        f"{config.steps:,} steps of {config.batch:,} tiles, drawn from {tiles:,} tiles of "
+        f"{pluralize(slides, 'slide')}. {seen}"
     )

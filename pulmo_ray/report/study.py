@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
-from pulmo_ray.base.predictions import OVERALL
-from pulmo_ray.report.evaluation import metric_name, with_intervals
+from pulmo_ray.report.evaluation import with_intervals
 from pulmo_ray.report.page import Picture, Section
+from pulmo_ray.stats.metrics import metric_name
+from pulmo_ray.stats.predictions import OVERALL
 from pulmo_ray.stats.scores import ALL
 
 _EXTERNAL = "External cohorts were scored once, by the mean of the frozen fold models of each task's leader."
@@ -77,7 +78,7 @@ class StudyPage:
         return [
             Section("Results", "With 95% intervals.", shown),
             Section("Slides", "check/ has a preview of each.", counts.reset_index()),
-            *[Section("Slides that were left out", table=out, level=3)] * bool(len(out)),
+            *([Section("Slides that were left out", table=out, level=3)] if len(out) else []),
             *self._parts,
             Section("Methods", "\n\n".join(self.methods)),
         ]

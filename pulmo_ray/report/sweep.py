@@ -5,28 +5,26 @@ from collections.abc import Iterator
 import pandas as pd
 
 from pulmo_ray.report import figures
-from pulmo_ray.report.evaluation import metric_name, with_intervals
+from pulmo_ray.report.evaluation import with_intervals
 from pulmo_ray.report.page import Picture, Section, p_text
-from pulmo_ray.stats.comparison import overall_rows
+from pulmo_ray.stats.metrics import metric_name
+from pulmo_ray.stats.scores import overall_rows
 
-# The columns of the HiLA-MIL paper's tables, where PPV is precision and sensitivity is recall.
-PAPER_METRICS = ("auc", "accuracy", "ppv", "sensitivity", "specificity", "f1")
 _SHOWN_UNMATCHED = 20
 
 
 def cohort_section(samples: pd.DataFrame, unmatched: pd.DataFrame) -> Section:
-    outcome = samples["label"] if "label" in samples else samples["event"].map({1: "event", 0: "censored"})
     rows = {
         name: (part["patient_id"].nunique(), len(part), sum(map(len, part["slides"])))
-        for name, part in [*samples.groupby(outcome), ("all together", samples)]
+        for name, part in [*samples.groupby("stratum"), ("all together", samples)]
     }
     table = pd.DataFrame(rows, ["patients", "bags", "slides"]).T.rename_axis("outcome").reset_index()
     left_out = "; ".join(
-        f"{problem}: {', '.join(part['id'].head(_SHOWN_UNMATCHED))}{', ...' * (len(part) > _SHOWN_UNMATCHED)}"
+        f"{problem}: {', '.join(part['id'].head(_SHOWN_UNMATCHED))}{(', ...' if len(part) > _SHOWN_UNMATCHED else '')}"
         for problem, part in unmatched.groupby("problem")
     )
     text = "A bag is the slides that get one prediction."
-    return Section("Patients", text + f" Left out, as in unmatched.csv, with {left_out}." * bool(left_out), table)
+    return Section("Patients", text + (f" Left out, as in unmatched.csv, with {left_out}." if left_out else ""), table)
 
 
 def _marks(p: float, difference: float) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tifffile
 
-from pulmo_ray.base.native_output import overheard
+from pulmo_ray.base.native_output import capture_native_output
 from pulmo_ray.slides.openslide_reader import OpenSlideReader
 from pulmo_ray.slides.slide import DamagedPixels
 
@@ -23,7 +23,7 @@ def _overhear(call: Callable[[], Any]) -> tuple[Any, bytes]:
     cuCIM returns junk for a damaged JPEG tile without raising. The only sign is a message on stdout.
     """
     result = None
-    with overheard() as heard, suppress(RuntimeError, ValueError):
+    with capture_native_output() as heard, suppress(RuntimeError, ValueError):
         result = call()
     return result, bytes(heard)
 
@@ -41,7 +41,7 @@ class CucimReader(OpenSlideReader):
         self._native: dict[int, tuple[int, float, tuple[int, int], np.ndarray]] = {}
         self._image: Any = None
         if self.vendor in ("aperio", "generic-tiff") and sys.platform == "linux":
-            with suppress(ImportError), overheard():  # It complains when there is no GPU.
+            with suppress(ImportError), capture_native_output():  # It complains when there is no GPU.
                 from cucim.clara import CuImage
 
                 self._image, _ = _overhear(lambda: CuImage(path))

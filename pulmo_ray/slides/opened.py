@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pulmo_ray.base.errors import InputError, OutageError, SlideError
+from pulmo_ray.base.errors import CacheError, InputError, OutageError, SlideError
 from pulmo_ray.base.records import TissueSettings
 from pulmo_ray.slides.formats import open_slide, require_one_series
 from pulmo_ray.slides.grid import TileGrid, lay_grid
@@ -87,7 +87,7 @@ def opened(source: Source, settings: TissueSettings, cache_gb: float) -> Iterato
             if source.url != source.files[0].url:
                 require_one_series(paths)
             yield OpenedSlide(source, slide, paths, mask, settings)
-    except (SlideError, OutageError):
+    except (SlideError, OutageError, CacheError):
         raise
     except InputError as error:
         raise SlideError(str(error).rstrip(".")) from error

@@ -63,3 +63,8 @@ def previews(pixels: np.ndarray, tissue: np.ndarray, ink: np.ndarray | None) -> 
         image[inside & ~ndimage.binary_erosion(inside, iterations=1 + side // 1000)] = _OUTLINE
         pictures.append(_encoded(Image.fromarray(image), "JPEG"))
     return pictures
+
+
+def names_own_masks(masks: str | None, out: str) -> bool:
+    """Whether --masks is the folder that the check in `out` writes. Its edited masks are used anyway."""
+    return masks is not None and storage.identity(masks) == storage.identity(storage.join(out, "masks"))

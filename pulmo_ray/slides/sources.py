@@ -10,9 +10,17 @@ from functools import partial
 from typing import Any
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.documents import key_for
-from pulmo_ray.base.errors import InputError, many, some
-from pulmo_ray.base.names import PATH_COLUMNS, PICTURE_SUFFIXES, SLIDE_SUFFIXES, base_name, is_file_name, slide_id_of
+from pulmo_ray.base.errors import InputError, format_list, pluralize
+from pulmo_ray.base.format_1_keys import format_1_key
+from pulmo_ray.base.names import (
+    PATH_COLUMNS,
+    PICTURE_SUFFIXES,
+    SLIDE_SUFFIXES,
+    base_name,
+    is_file_name,
+    require_utf8,
+    slide_id_of,
+)
 from pulmo_ray.base.spelling import is_missing
 from pulmo_ray.base.storage import File
 from pulmo_ray.base.tables import TABLE_SUFFIXES, read_table
@@ -52,7 +60,7 @@ class Source:
         """Changes if the slide's features might have to, and costs no read."""
         versions = [(file.url, file.size, file.version) for file in (*self.files, self.mask) if file]
         origin = [self.mask_origin] if self.mask and self.mask_origin != "auto" else []
-        return key_for(versions, self.mpp, self.fallback_mpp, *origin)[:24]
+        return format_1_key(versions, self.mpp, self.fallback_mpp, *origin)[:24]
 
 
 class NoSlides(InputError):
@@ -72,6 +80,7 @@ def list_slides(options: SlideOptions) -> tuple[list[Source], list[str]]:
         sources, notes = _from_folder(url, take_pictures=options.mpp is not None, masks=options.masks)
     if len(sources) > MAX_SLIDES:
         raise InputError(f"{url} has {len(sources):,} slides; the limit is {MAX_SLIDES:,} a run. Divide them.")
+    require_utf8(file.url for source in sources for file in source.files)
     masks = _masks(options.masks, sources) if options.masks else {}
     shared: dict[str, Any] = {"fallback_mpp": options.mpp, "mask_origin": options.mask_origin}
     return [replace(source, mask=source.mask or masks.get(source.slide_id), **shared) for source in sources], notes
@@ -112,7 +121,7 @@ def collisions(sources: list[Source]) -> list[list[Source]]:
 
 
 def describe_collision(group: list[Source]) -> str:
-    paths = some(source.url for source in group)
+    paths = format_list(source.url for source in group)
     return f"the id '{group[0].slide_id}' collides: {paths}. Rename one, or give each a slide_id in a manifest"
 
 
@@ -188,13 +197,16 @@ def _from_folder(folder: str, take_pictures: bool, masks: str | None) -> tuple[l
         raise NoSlides(f"{folder} holds no slides. Known extensions: {' '.join(SLIDE_SUFFIXES + PICTURE_SUFFIXES)}")
     notes = []
     if passed := len(pictures) - len(taken):
-        notes.append(f"Passed over {passed} PNG or JPEG files beside the slides; list them in a manifest to use them.")
+        notes.append(
+            f"Passed over {pluralize(passed, 'PNG or JPEG file')} beside the slides; list them in a manifest to use "
+            "them."
+        )
     others = Counter(
         _extension(f) or "no extension" for f in files if f not in used and _extension(f) not in PICTURE_SUFFIXES
     )
     if others:
-        counts = some((f"{extension} ({count:,})" for extension, count in others.most_common()), 20)
-        notes.append(f"Passed over {many(others.total(), 'file')} of no known slide format: {counts}.")
+        counts = format_list((f"{extension} ({count:,})" for extension, count in others.most_common()), 20)
+        notes.append(f"Passed over {pluralize(others.total(), 'file')} of no known slide format: {counts}.")
     return sorted(sources + taken, key=lambda source: source.url), notes
 
 

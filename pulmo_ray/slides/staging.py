@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.cache import NodeCache
+from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.names import base_name
 from pulmo_ray.base.storage import File
 
@@ -23,7 +24,10 @@ def staged(files: Sequence[File], cache_gb: float) -> Iterator[list[str]]:
     def fetch(folder: Path) -> None:
         for file, name in zip(files, names, strict=True):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            storage.download(file, folder / name)
+            try:
+                storage.download(file, folder / name)
+            except FileNotFoundError:
+                raise InputError(f"{file.url} is no longer there.") from None
 
     with NodeCache("slides", cache_gb).hold(repr(files), sum(file.size for file in files), fetch) as folder:
         yield [str(folder / name) for name in names]

@@ -10,7 +10,7 @@ import simplejpeg
 import tifffile
 from PIL import Image
 
-from pulmo_ray.base.errors import SlideError, some
+from pulmo_ray.base.errors import SlideError, format_list
 from pulmo_ray.slides.slide import DamagedPixels, Level, Slide, flatten
 from pulmo_ray.slides.tiff_layout import TiffLevel, holds_ycbcr_as_rgb, read_layout, whole_jpeg
 
@@ -61,7 +61,7 @@ class TiffReader(Slide):
         for scene in layout.scenes[:-1]:
             tops.append((tops[-1] + scene[0].height) // _SCENE_STEP * _SCENE_STEP + _SCENE_STEP)
         if len(tops) > 1:
-            self.notes += (f"its {len(tops)} scanned regions are laid one below another, from y = {some(tops)}",)
+            self.notes += (f"its {len(tops)} scanned regions are laid one below another, from y = {format_list(tops)}",)
         # For each level that every scene has: each scene's image, and its top in that level's pixels.
         self._parts: list[list[tuple[TiffLevel, int]]] = []
         self.levels = []

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.predictions import Classified
 from pulmo_ray.stats.metrics import ratio
+from pulmo_ray.stats.predictions import Classified
 from pulmo_ray.stats.resampling import fold_allowance, wilson
 
 _ROC_POINTS, _LEAST_IN_A_BIN = 2000, 20

@@ -1,4 +1,4 @@
-"""The one decision rule: from a model's outputs to its calls.
+"""Thresholds for decision rules.
 
 Each fold's model has a scale of its own, so each gets its own rule, from rows that it never tests. The ensemble's
 output is the mean of the folds' outputs, and so its threshold is the mean of their thresholds.
@@ -10,9 +10,9 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import expit, logit, ndtr
 
-from pulmo_ray.base.predictions import Classified, Predictions, Survival, likeliest
 from pulmo_ray.base.records import DecisionRule
 from pulmo_ray.stats.operating import triage
+from pulmo_ray.stats.predictions import Classified
 
 REVIEW = "review"
 _CANDIDATES = 201
@@ -40,18 +40,6 @@ def smoothed_youden(is_class: np.ndarray, probability: np.ndarray) -> float:
     return float(expit(np.median(candidates[gain >= gain.max() - 1e-9])))
 
 
-def fit_fold_rule(validation: Predictions, training_outputs: np.ndarray | None = None) -> DecisionRule:
-    """Fit one fold's rule. A median needs no outcomes, so for survival the training rows can steady it."""
-    if isinstance(validation, Survival):
-        risks = validation.risk if training_outputs is None else np.r_[validation.risk, training_outputs]
-        return DecisionRule(thresholds={"risk": 0.0}, risk_offset=float(np.median(risks)))
-    assert isinstance(validation, Classified)
-    if (index := validation.positive_index) is None:
-        return DecisionRule()
-    threshold = smoothed_youden(validation.label == index, validation.probability[:, index])
-    return DecisionRule(thresholds={validation.classes[index]: threshold})
-
-
 def ensemble_rule(folds: Sequence[DecisionRule]) -> DecisionRule:
     thresholds = {name: float(np.mean([rule.thresholds[name] for rule in folds])) for name in folds[0].thresholds}
     return DecisionRule(thresholds=thresholds, risk_offset=float(np.mean([rule.risk_offset for rule in folds])))
@@ -74,25 +62,11 @@ def fit_triage(validation: Classified, ppv: float) -> dict[str, float]:
     return {name: float(at) for name, at in zip(validation.classes, thresholds, strict=True) if np.isfinite(at)}
 
 
-def _likeliest_reaching(classes: tuple[str, ...], probability: np.ndarray, thresholds: dict[str, float]) -> np.ndarray:
+def likeliest_reaching(classes: tuple[str, ...], probability: np.ndarray, thresholds: dict[str, float]) -> np.ndarray:
     """Each row's likeliest class among those that reach their thresholds, or -1."""
     reached = probability >= [thresholds.get(name, np.inf) for name in classes]
     return np.where(reached.any(axis=1), np.where(reached, probability, -1).argmax(axis=1), -1)
 
 
 def triage_calls(classes: tuple[str, ...], probability: np.ndarray, rule: DecisionRule) -> np.ndarray:
-    return np.array([*classes, REVIEW], object)[_likeliest_reaching(classes, probability, rule.triage)]
-
-
-def decide(found: Predictions, rule: DecisionRule) -> Predictions:
-    """Add the rule's calls to a model's raw outputs. Risks are centred, so that high risk is above 0."""
-    if isinstance(found, Survival):
-        risk, threshold = found.risk - rule.risk_offset, rule.thresholds.get("risk")
-        return replace(found, risk=risk, call=None if threshold is None else risk > threshold)
-    assert isinstance(found, Classified)
-    index = found.positive_index
-    if index is not None and (threshold := rule.thresholds.get(found.classes[index])) is not None:
-        call = np.where(found.probability[:, index] >= threshold, index, 1 - index)
-        return replace(found, call=call, threshold=np.full(len(found), threshold))
-    reaching = _likeliest_reaching(found.classes, found.probability, rule.thresholds)
-    return replace(found, call=np.where(reaching >= 0, reaching, likeliest(found.classes, found.probability)))
+    return np.array([*classes, REVIEW], object)[likeliest_reaching(classes, probability, rule.triage)]

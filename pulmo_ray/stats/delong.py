@@ -1,9 +1,12 @@
 """An AUC as a sum over rows, and from that its variance."""
 
+from functools import partial
+
 import numpy as np
 
-from pulmo_ray.base.predictions import Classified
 from pulmo_ray.stats.metrics import ranks_within_folds, ratio
+from pulmo_ray.stats.predictions import Classified
+from pulmo_ray.stats.resampling import Measure
 
 
 def placements(found: Classified) -> tuple[np.ndarray, np.ndarray]:
@@ -38,3 +41,16 @@ def delong_variance(a: Classified, b: Classified) -> np.ndarray:
     own_kind = np.where(a.truth, a.truth.sum(axis=0), (~a.truth).sum(axis=0))
     parts = (_influence(a) - _influence(b)) * np.sqrt(own_kind / np.maximum(own_kind - 1, 1))
     return (with_mean(parts) ** 2).sum(axis=0)
+
+
+def exchanged_auc(both: Classified) -> Measure:
+    """Make the difference in AUC after exchanges, from one model's rows stacked on the other's.
+
+    It is linear in the exchanges (Bandos, Rockette and Gur 2005).
+    """
+    ours, theirs = np.split(placements(both)[0], 2)
+    return partial(_linear_difference, 2 * with_mean(ours - theirs).T)
+
+
+def _linear_difference(gains: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    return 2 * gains @ kept - gains.sum(axis=1, keepdims=True)

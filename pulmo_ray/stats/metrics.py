@@ -5,12 +5,13 @@ from typing import Protocol
 
 import numpy as np
 
-from pulmo_ray.base.predictions import OVERALL, Classified, Predictions, Survival
+from pulmo_ray.stats.predictions import OVERALL, Classified, Survival
 
 RATES = ("sensitivity", "specificity", "ppv", "npv")
 CLASS_METRICS = ("auc", "accuracy", *RATES, "f1", "brier")
 # These are not shares of rows, and may vary far less than a share would.
 SMOOTH = ("brier", "fleiss_kappa")
+_NAMES = {"auc": "AUC", "ppv": "PPV", "npv": "NPV", "f1": "F1", "c_index": "C-index"}
 WHY_UNDEFINED = {
     "auc": "needs cases of the class and of another, in one fold",
     "sensitivity": "no case is of the class",
@@ -23,9 +24,10 @@ WHY_UNDEFINED = {
 
 
 class Statistic(Protocol):
-    """Quantities between 0 and 1, each with a key of metric and class."""
+    """Quantities between 0 and 1, each with a key of metric and class. `overall` may be a mean over classes."""
 
     keys: list[tuple[str, str]]
+    overall_is_mean: bool
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
         """Weights [N, R] to values [K, R]; NaN where undefined."""
@@ -112,6 +114,7 @@ class ClassMetrics:
     def __init__(self, found: Classified, calls: np.ndarray | None, metrics: Sequence[str] = CLASS_METRICS) -> None:
         self.keys = [(metric, name) for metric in metrics for name in (*found.classes, OVERALL)]
         self._metrics, self._positive, truth = metrics, found.positive_index, found.truth
+        self.overall_is_mean = self._positive is None
         self._truth = truth.T.astype(float)
         self._errors = (found.probability - truth).T ** 2
         self._called = (
@@ -184,6 +187,8 @@ class Concordance:
     a few blocks of 2^k rows; each block is sorted by risk once.
     """
 
+    overall_is_mean = False
+
     def __init__(self, found: Survival) -> None:
         self.keys = [("c_index", OVERALL)]
         self._order = np.lexsort((found.event, -found.time, found.fold))
@@ -221,13 +226,6 @@ class Concordance:
         return np.minimum(auc_size(self(column)[0], events, column.sum(axis=0)), self._pairs(column))
 
 
-def statistic_of(found: Predictions, metrics: Sequence[str] = CLASS_METRICS) -> Statistic:
-    if isinstance(found, Survival):
-        return Concordance(found)
-    assert isinstance(found, Classified)
-    return ClassMetrics(found, calls_of(found), metrics)
-
-
 def calls_of(found: Classified) -> np.ndarray:
     """bool [N, C]."""
     return found.called[:, None] == np.arange(len(found.classes))
@@ -238,6 +236,5 @@ def point(statistic: Statistic, rows: int) -> np.ndarray:
     return statistic(np.ones((rows, 1)))[:, 0]
 
 
-def headline(found: Predictions) -> float:
-    """Macro AUC or the C-index; NaN if undefined."""
-    return float(point(statistic_of(found, ["auc"]), len(found))[-1])
+def metric_name(metric: str) -> str:
+    return _NAMES.get(metric, metric.capitalize())

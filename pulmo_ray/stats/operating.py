@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.predictions import OVERALL, Classified
 from pulmo_ray.stats.metrics import RATES, ClassMetrics, rankings_of, ratio
+from pulmo_ray.stats.predictions import OVERALL, Classified
 from pulmo_ray.stats.resampling import Resampler, fold_allowance, wilson
 from pulmo_ray.stats.scores import score_table
 

@@ -118,3 +118,8 @@ def estimate(
     varies = (spread > 1e-20) & (value * (1 - value) > 1e-12)
     size = np.where(varies, implied, statistic.sizes(1 / np.bincount(cluster)[cluster]))
     return Estimates(value, *wilson(value, size / allowance), replicates)
+
+
+def exchanged(statistic: Statistic, kept: np.ndarray) -> np.ndarray:
+    """The difference after swapping rows that are not `kept`, from a statistic of one side stacked on the other."""
+    return statistic(np.concatenate([kept, 1 - kept])) - statistic(np.concatenate([1 - kept, kept]))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.predictions import RISK_GROUPS, Survival
+from pulmo_ray.stats.predictions import RISK_GROUPS, Survival
 from pulmo_ray.stats.resampling import Z
 
 HAZARD_RATIO = ["hazard_ratio", "hazard_ratio_low", "hazard_ratio_high"]

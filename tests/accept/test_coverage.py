@@ -5,11 +5,10 @@ import pandas as pd
 import pytest
 from scipy.stats import norm
 
-from pulmo_ray.stats.comparison import compare
-from pulmo_ray.stats.metrics import headline, statistic_of
+from pulmo_ray.evaluation.comparison import compare
 from pulmo_ray.stats.readers.models import effect
 from pulmo_ray.stats.resampling import Resampler, estimate, fold_allowance
-from tests.support import classified, reader_study, survival
+from tests.support import classified, headline, reader_study, statistic_of, survival
 
 pytestmark = pytest.mark.accept
 RUNS = 2000

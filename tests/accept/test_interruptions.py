@@ -70,6 +70,24 @@ def test_extraction_after_an_outage(clean, tiny, bucket, server, monkeypatch):
     assert_resumes(arguments, f"{bucket}/store", clean)
 
 
+def test_extraction_rides_out_a_minute_of_errors(clean, tiny, bucket, server, monkeypatch):
+    for path in (clean / "slides").iterdir():
+        storage.write(f"{bucket}/slides/{path.name}", path.read_bytes())
+    refusals = []
+
+    def is_down():
+        has_begun = sum(path.endswith(".svs") for path in list(server.gets)) >= 50
+        if has_begun and (not refusals or time.monotonic() - refusals[0] < 60):
+            refusals.append(time.monotonic())
+            return True
+        return False
+
+    monkeypatch.setattr(server, "is_down", is_down)
+    subprocess.run(command("extract", f"{bucket}/slides", "--encoder", tiny, "--out", f"{bucket}/store"), check=True)
+    assert refusals[-1] - refusals[0] > 50
+    assert_same_shards(f"{bucket}/store", clean / "store")
+
+
 def test_training_after_sigkill(tmp_path):
     store, labels = toy_cohort(tmp_path, patients=60, width=256)
     arguments = command(

@@ -58,13 +58,14 @@ def test_hila_trains_on_100_000_tiles_in_8_gb():
 import resource, numpy as np
 from pulmo_ray.base.devices import prepare_process
 from pulmo_ray.base.records import Bag
-from pulmo_ray.mil.interface import Lesson
+from pulmo_ray.mil.interface import Target
 from pulmo_ray.mil.card import Architecture
 from pulmo_ray.mil.model import Model
 prepare_process(2)
-model = Model(Architecture(aggregator="hila", settings={}, width=1024, outputs=2, task="classification"))
+from pulmo_ray.tasks.classification import Classification
+model = Model(Architecture.of(Classification(("a", "b")), "hila", {}, 1024))
 model.net.begin_stage(1)
-lesson = Lesson(1, lambda logits: -logits.log_softmax(0)[1])
+lesson = Target(1, lambda logits: -logits.log_softmax(0)[1])
 output = model(Bag(np.random.default_rng(0).random((100_000, 1024), np.float32).astype(np.float16)), lesson)
 (lesson.loss(output.logits) + output.auxiliary).backward()
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)

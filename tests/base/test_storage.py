@@ -69,7 +69,7 @@ def test_cache_fills_once_stays_under_its_cap_and_spares_what_is_in_use(tmp_path
             (folder / "file").write_text(key * 1000)
 
         with cache.hold(key, 1000, fill) as folder:
-            sizes.append(len(os.listdir(cache_home() / cache.name)))
+            sizes.append(len(list((cache_home() / cache.name).glob("*-*"))))
             return (folder / "file").read_text()[0]
 
     with ThreadPoolExecutor(6) as pool:
@@ -78,4 +78,32 @@ def test_cache_fills_once_stays_under_its_cap_and_spares_what_is_in_use(tmp_path
         assert list(pool.map(use, "bcdefghijk" * 3)) == list("bcdefghijk" * 3)
     assert max(sizes) <= 3
     with pytest.raises(InputError, match="--cache-gb"), cache.hold("large", 4000, print):
+        pass
+
+
+def test_a_miss_does_not_list_the_cache(monkeypatch):
+    cache, listed, listdir = NodeCache("counted", 1e-6), [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda folder: listed.append(folder) or listdir(folder))
+    for number in range(300):
+        with cache.hold(str(number), 10, lambda folder: None):
+            pass
+    assert len(listed) < 25 and 80 < len(listdir(cache_home() / "counted")) <= 101
+
+
+def test_a_cached_file_that_was_cut_short_is_made_again():
+    for _ in range(2):
+        with NodeCache("cut", 1).hold("a", 5, lambda folder: (folder / "file").write_text("whole")) as folder:
+            assert (folder / "file").read_text() == "whole"
+            (folder / "file").write_text("wh")
+
+
+def test_a_full_cache_is_named():
+    def fill(folder):
+        with open("/dev/full", "wb", buffering=0) as file:
+            file.write(b"bytes")
+
+    with (
+        pytest.raises(InputError, match=r"cache .*/full is full.*PULMO_CACHE"),
+        NodeCache("full", 1).hold("a", 5, fill),
+    ):
         pass

@@ -1,8 +1,12 @@
 import inspect
 import os
 import re
+import signal
+import socket
 import subprocess
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +14,14 @@ import psutil
 import pytest
 
 import pulmo_ray
+from pulmo_ray.base.errors import InputError
 from pulmo_ray.config.options import flag
 from pulmo_ray.config.verbs import VERBS
 from pulmo_ray.encoders.catalogue import CATALOGUE
 from pulmo_ray.mil.registry import AGGREGATORS
-from pulmo_ray.pipelines.runtime.session import private_environment
+from pulmo_ray.pipelines.runtime import session
+from pulmo_ray.pipelines.runtime.session import IN_PROCESS, private_environment
+from tests.s3 import client_environment
 from tests.support import make_slide, random_classified, toy_cohort
 
 ROOT = Path(__file__).parents[2]
@@ -26,6 +33,11 @@ try:
 finally:
     print("imported:", *(name for name in ("ray", "torch", "pandas") if name in sys.modules))
 """
+
+
+@pytest.fixture(autouse=True)
+def with_ray(monkeypatch):
+    monkeypatch.delenv(IN_PROCESS)
 
 
 def alone(*arguments, **how):
@@ -67,7 +79,7 @@ def test_on_its_own_ray_the_command_is_quiet_and_leaves_only_its_output(tmp_path
     make_slide(tmp_path / "a.svs")
     done, _ = alone("extract", "a.svs", "--encoder", tiny, "--out", "store", cwd=tmp_path)
     assert done.returncode == 0 and "12 tiles" in done.stdout
-    assert all(line.startswith("extract:") for line in done.stderr.splitlines())
+    assert all(line.startswith("extract:") for line in done.stderr.splitlines()), done.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.svs", "store"]
 
 
@@ -92,7 +104,7 @@ def _connections(process):
 
 def test_python_has_the_same_verbs_and_errors():
     for verb in VERBS:
-        assert inspect.signature(getattr(pulmo_ray, verb.name)).parameters.keys() == verb.config.model_fields.keys()
+        assert inspect.signature(getattr(pulmo_ray, verb.name)).parameters.keys() == verb.fields.keys()
     with pytest.raises(pulmo_ray.InputError, match="Did you mean 'encoder'"):
         pulmo_ray.extract("slides", encodr="uni", out="store")
 
@@ -103,8 +115,8 @@ def test_list_and_doctor(pulmo):
 
 
 def test_the_docs_name_only_flags_that_exist():
-    flags = {flag(name) for verb in VERBS for name in verb.config.model_fields} | {"--help"}
-    flags |= {"--no-build-isolation", "--bucket", "--logdir", "--runtime-env", "--working-dir"}  # Of other programs.
+    flags = {flag(name) for verb in VERBS for name in verb.fields} | {"--help"}
+    flags |= {"--bucket", "--logdir", "--runtime-env", "--working-dir"}  # Of other programs.
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", page.read_text())) <= flags, page
 
@@ -123,3 +135,43 @@ def test_no_result_overwrites_an_input(pulmo, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "here").symlink_to(tmp_path)
     assert "would overwrite it" in pulmo(*command.split(), "--out", "here", status=2).err
+
+
+@pytest.mark.parametrize("variable", ["PULMO_CACHE", "RAY_TMPDIR"])
+def test_a_folder_that_cannot_be_written_is_named(tmp_path, variable):
+    (tmp_path / "file").touch()
+    env = os.environ | {variable: str(tmp_path / "file/below")}
+    done, _ = alone("check", make_slide(tmp_path / "a.svs"), "--out", tmp_path / "out", env=env)
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+    assert "file/below" in done.stderr and variable in done.stderr
+
+
+def test_a_full_folder_for_ray_is_named(monkeypatch):
+    monkeypatch.setattr(session, "_LEAST_FREE_BYTES", 1e20)
+    with pytest.raises(InputError, match=r"the disk is full\. Set RAY_TMPDIR"):
+        session._require_room_for_ray()
+
+
+def test_sigterm_ends_a_sweep_as_ctrl_c_does(tmp_path):
+    store, labels = toy_cohort(tmp_path)
+    flags = ["--labels", labels, "--target", "label", "--aggregator", "abmil", "--space", "patience=5,6,7,8,9"]
+    command = [sys.executable, "-m", "pulmo_ray", "sweep", store, *flags, "--out", tmp_path / "out"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while not any(tmp_path.glob("out/trials/*.json")) and process.poll() is None:
+            time.sleep(0.1)
+        process.terminate()
+        said = process.communicate(timeout=60)[1]
+    assert process.returncode == 143 and said.splitlines()[-1].startswith("pulmo: interrupted") and "***" not in said
+    assert not any(tmp_path.glob("out/.pulmo/*.lock"))
+
+
+def test_ctrl_c_is_heard_while_a_server_is_silent(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = os.environ | client_environment(silent.getsockname()[1])
+        command = [sys.executable, "-m", "pulmo_ray", "evaluate", "s3://lab/predictions.csv", "--out", tmp_path]
+        # A shell's background job ignores Ctrl-C, and passes that on to its children.
+        heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        options = {"env": env, "stderr": subprocess.PIPE, "text": True, "preexec_fn": heed}
+        with subprocess.Popen(command, **options) as process, silent.accept()[0]:
+            process.send_signal(signal.SIGINT)
+            assert "interrupted" in process.communicate(timeout=20)[1] and process.returncode == 130

@@ -53,6 +53,7 @@ def test_folds_keep_patients_whole_test_each_once_and_are_stratified(seed, patie
             "label": rng.integers(3, size=patients)[owner],
         }
     )
+    samples["stratum"] = samples["label"]
     rows = make_splits(samples, SplitOptions(folds=folds, seed=seed)).join(samples, on="sample")
     assert (rows.groupby(["fold", "patient_id"])["role"].nunique() == 1).all() and len(rows) == folds * len(samples)
     tested = rows[rows["role"] == "test"]
@@ -110,7 +111,7 @@ def test_spellings_missing_labels_and_unmatched_rows(cohort):
         "p1",
     )
     found = cohort(table, [*LABELS["slide_id"][:-1], "7"])
-    assert found.classes == ("LUAD", "LUSC") and list(found.samples["sample_id"]) == list(LABELS["slide_id"][2:-1])
+    assert found.task.classes == ("LUAD", "LUSC") and list(found.samples["sample_id"]) == list(LABELS["slide_id"][2:-1])
     assert found.samples["patient_id"].nunique() == 23 and "Left out 2 rows" in found.notes[0]
     assert list(found.unmatched["id"]) == ["scans/047.SVS", "000", "001", "7"]
 
@@ -150,7 +151,7 @@ def test_the_meaning_of_1_is_stated_or_named_but_never_guessed(cohort):
         ({"table": LABELS.assign(label=["rare"] * 2 + list(LABELS["label"][2:]))}, r"rare \(1 in all\)"),
         ({"table": LABELS.drop(columns="patient_id")}, "--patient-col"),
         ({"where": "site=S9"}, "no row has 'S9'"),
-        ({"where": "label=LUAD"}, "has 1 classes"),
+        ({"where": "label=LUAD"}, "has 1 class"),
     ],
 )
 def test_what_would_leak_or_mislead_is_refused(cohort, arguments, cause):
@@ -261,9 +262,9 @@ def test_a_class_that_is_spelt_in_two_ways_is_one_class_or_is_refused(cohort):
     hyphens = LABELS.assign(label=[("small cell", "Non-small cell", "non small cell")[n // 2 % 3] for n in range(48)])
     with pytest.raises(InputError, match="'Non-small cell' and 'non small cell', which may be one class"):
         cohort(hyphens)
-    assert cohort(hyphens, classes=["small cell", "NSCLC=non-small cell,non small cell"]).classes == (
+    assert cohort(hyphens, classes=["small cell", "NSCLC=non-small cell,non small cell"]).task.classes == (
         "NSCLC",
         "small cell",
     )
     signs = LABELS.assign(label=[("ER-PR+", "ER+PR-", "ER-PR-")[n // 2 % 3] for n in range(48)])
-    assert len(cohort(signs).classes) == 3
+    assert len(cohort(signs).task.classes) == 3

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.same_patient import patient_groups
-from pulmo_ray.cohort.cohort import build_cohort, describe_outcome
+from pulmo_ray.cohort.cohort import build_cohort
 from pulmo_ray.cohort.exposure import public_pretraining_notes
 from pulmo_ray.cohort.overlap import Roster, find_overlap
 from pulmo_ray.config.train import TrainConfig
@@ -120,7 +120,7 @@ def test_patients_and_slides_in_one_column(build):
     for options in ({}, {"classes": ["itc", "macro"]}):
         cohort = build(pd.concat([people, nodes]), list(slides), target="stage", **options)
         assert len(cohort.samples) == 60 and cohort.samples["patient_id"].nunique() == 20
-        assert cohort.classes == ("itc", "macro")
+        assert cohort.task.classes == ("itc", "macro")
         assert_whole(cohort, slides)
     with pytest.raises(InputError, match=r"some begin alike.*--patient-col 'patient'"):
         build(nodes, list(slides), target="stage")
@@ -144,17 +144,17 @@ def test_the_summary_counts_classes_and_each_reason_for_leaving_rows_out(build):
     table = LABELS.assign(stage=["", "IV", "NA", *["I"] * 45])
     table.loc[4:8, "label"] = ["pending", "QNS", "Pending", "", "Failed"]
     cohort = build(table, where="stage!=IV")
-    assert cohort.classes == ("mut", "WT")
+    assert cohort.task.classes == ("mut", "WT")
     assert cohort.notes[:2] == [
         "--where stage!=IV keeps 45 of 48 rows. Of those left out, 2 have no stage.",
         "Left out 5 rows without a result in label: empty (1), Failed (1), Pending (2), QNS (1).",
     ]
-    assert describe_outcome(cohort.samples, TrainConfig(store="s", out="o", labels="l", target="label"), "mut") == [
-        "Target label: 40 samples of 21 patients. Classes: WT 21, mut 19.",
+    assert cohort.task.describe(cohort.samples, TrainConfig(store="s", out="o", labels="l", target="label")) == [
+        "Target label: 40 samples of 21 patients. Classes: mut 19, WT 21.",
         "Positive class: mut.",
     ]
     graded = LABELS.assign(label=LABELS["label"].map({"mut": "adequate", "WT": "inadequate"}))
-    assert build(graded).classes == ("adequate", "inadequate")
+    assert build(graded).task.classes == ("adequate", "inadequate")
 
 
 @pytest.mark.parametrize(

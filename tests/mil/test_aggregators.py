@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -8,10 +9,11 @@ from pulmo_ray.base.errors import InputError
 from pulmo_ray.mil.aggregators import gigapath
 from pulmo_ray.mil.aggregators.chief import Chief
 from pulmo_ray.mil.aggregators.transmil import NystromLayer, Ppeg
-from pulmo_ray.mil.interface import Lesson
+from pulmo_ray.mil.interface import Target
 from pulmo_ray.mil.layers import Dropout
-from pulmo_ray.mil.objectives import read_out, survival_loss
 from pulmo_ray.mil.registry import AGGREGATORS, build_aggregator
+from pulmo_ray.tasks.survival import TimeToEvent
+from tests.support import survival
 
 
 @pytest.mark.parametrize(
@@ -44,10 +46,10 @@ def test_every_aggregator_learns_from_any_bag(name, settings, tiles, bf16):
     torch.manual_seed(0)
     net = gigapath.GigaPath(8, 3, 32, 2) if name == "gigapath" else build_aggregator(name, 8, 3, settings)
     net.begin_stage(net.stages - 1)
-    lesson = Lesson(1, lambda logits: -logits.float().log_softmax(0)[1])
+    target = Target(1, lambda logits: -logits.float().log_softmax(0)[1])
     with torch.autocast("cpu", enabled=bf16):
-        output = net(torch.randn(tiles, 8), torch.randint(50, (tiles, 2)), lesson)
-    (lesson.loss(output.logits) + output.auxiliary).backward()
+        output = net(torch.randn(tiles, 8), torch.randint(50, (tiles, 2)), target)
+    (target.loss(output.logits) + output.auxiliary).backward()
     gradients = torch.cat([p.grad.flatten() for p in net.parameters() if p.grad is not None])
     assert output.logits.shape == (3,) and gradients.isfinite().all() and gradients.any()
     if name != "mean":
@@ -153,6 +155,7 @@ def test_released_slide_encoders_load_strictly(tmp_path):
 
 def test_survival_loss_and_risk():
     hazards = torch.tensor([0.1, 0.2, 0.5, 0.9])
-    assert survival_loss(hazards.logit(), 2, True).item() == pytest.approx(-math.log(0.9 * 0.8 * 0.5))
-    assert survival_loss(hazards.logit(), 1, False).item() == pytest.approx(-math.log(0.9 * 0.8))
-    assert read_out(hazards.logit()[None], True)[0] == pytest.approx(-(0.9 + 0.72 + 0.36 + 0.036))
+    task, truth = TimeToEvent(), survival([1, 2, 3, 4, 2], [1, 1, 1, 1, 0], np.zeros(5))
+    losses = task.objective(truth, np.arange(4), False).loss(hazards.logit().expand(2, -1), np.array([2, 4]))
+    assert losses.tolist() == pytest.approx([-math.log(0.9 * 0.8 * 0.5), -math.log(0.9 * 0.8)])
+    assert task.read_out(hazards.logit()[None].numpy())[0] == pytest.approx(-(0.9 + 0.72 + 0.36 + 0.036))

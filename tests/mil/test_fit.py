@@ -12,9 +12,10 @@ from pulmo_ray.base.records import Bag
 from pulmo_ray.config.train import FitOptions
 from pulmo_ray.mil import fit as fitting
 from pulmo_ray.mil.card import Architecture
-from pulmo_ray.mil.fit import Fit, FoldTask
-from pulmo_ray.mil.progress import Progress
+from pulmo_ray.mil.checkpoint import FoldCheckpoint
+from pulmo_ray.mil.fit import Fit, FoldSetup
 from pulmo_ray.mil.registry import AGGREGATORS
+from pulmo_ray.tasks.registry import task_of
 from tests.support import classified, survival
 
 TRAIN, VAL, TEST = np.arange(16), np.arange(16, 24), np.arange(24, 48)
@@ -26,9 +27,10 @@ FOLLOW_UP = survival(np.where(LABEL, 1, 30) + np.arange(48) % 7, np.arange(48) %
 
 
 def make(name, truth=CLASSES, tiles=TILES, train=TRAIN, settings=None, **options):
-    kind = {"task": "survival", "outputs": 4} if truth is FOLLOW_UP else {"task": "classification", "outputs": 2}
-    design = Architecture(aggregator=name, settings=settings or {}, width=64, **kind)
-    return Fit(FoldTask(0, design, FitOptions(precision="fp32", **options), truth, train, VAL), lambda n: Bag(tiles[n]))
+    design = Architecture.of(task_of(truth), name, settings or {}, 64)
+    return Fit(
+        FoldSetup(0, design, FitOptions(precision="fp32", **options), truth, train, VAL), lambda n: Bag(tiles[n])
+    )
 
 
 @pytest.mark.parametrize("truth", [CLASSES, FOLLOW_UP], ids=["classes", "survival"])
@@ -46,7 +48,7 @@ def test_every_aggregator_learns_each_task(name, truth):
 def test_class_weights_act_on_single_bags_and_leave_probabilities_honest():
     label = (np.arange(48) % 4 == 0) * 1
     fit = make("hila", classified(label, np.zeros(48)), settings={"separation": 0})
-    losses = [fit.objective.lesson(sample).loss(torch.zeros(2)).item() for sample in (0, 1)]
+    losses = [*fit.objective.loss(torch.zeros(2, 2), np.arange(2)).tolist()]
     assert losses == pytest.approx(np.log(2) * np.array([16 / (2 * 4), 16 / (2 * 12)]))
     # With nothing to go on, the weighted loss is least at equal logits, which must read as the prevalence.
     assert fit.model.read_out(torch.zeros(1, 2))[0] == pytest.approx([0.75, 0.25])
@@ -65,17 +67,21 @@ def test_the_best_epoch_is_kept_and_patience_ends_the_fit():
 
 
 def test_a_fit_resumed_from_any_epoch_ends_the_same(monkeypatch):
-    monkeypatch.setattr(fitting.Pace, "when_due", lambda pace, save: save())
+    monkeypatch.setattr(fitting.SaveThrottle, "when_due", lambda pace, save: save())
     options = {"epochs": 2, "train": TRAIN[:4], "settings": {"momentum": 0.9}}
     whole, saved = make("hila", **options), []
     history = whole.run(save=lambda progress: saved.append(progress.to_bytes("key")))
     assert [epoch.stage for epoch in history] == [0, 0, 1, 1] and len(saved) == 4
     with pytest.raises(InputError, match="a has format 99"):
-        Progress.from_bytes(save({"facts": torch.tensor(list(b'{"format": 99}'), dtype=torch.uint8)}), "key", "a")
-    assert Progress.from_bytes(saved[0], "other", "a") is None is Progress.from_bytes(saved[0][:-9], "key", "a")
+        FoldCheckpoint.from_bytes(save({"facts": torch.tensor(list(b'{"format": 99}'), dtype=torch.uint8)}), "key", "a")
+    assert (
+        FoldCheckpoint.from_bytes(saved[0], "other", "a")
+        is None
+        is FoldCheckpoint.from_bytes(saved[0][:-9], "key", "a")
+    )
     for data in saved:
         resumed = make("hila", **options)
-        assert resumed.run(Progress.from_bytes(data, "key", "a")) == history
+        assert resumed.run(FoldCheckpoint.from_bytes(data, "key", "a")) == history
         torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
 
 

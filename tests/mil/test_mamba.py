@@ -1,3 +1,9 @@
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn import functional
@@ -49,7 +55,7 @@ def test_the_plain_pytorch_scan(length, monkeypatch):
 
 
 def block_by_the_book(block, x):
-    weights = {name: value.detach().double() for name, value in block.state_dict().items()}
+    weights = {name: value.detach().cpu().double() for name, value in block.state_dict().items()}
 
     def branch(tokens, name):
         signal, gate = (tokens @ weights["in_proj.weight"].T).chunk(2, dim=1)
@@ -71,9 +77,10 @@ def block_by_the_book(block, x):
     return y @ weights["out_proj.weight"].T
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("in_pieces", [False, True])
 @pytest.mark.parametrize("options", [{}, {"bidirectional": True}, {"stride": 5}])
-def test_the_block_whole_and_in_pieces(options, in_pieces, monkeypatch):
+def test_the_block_whole_and_in_pieces(options, in_pieces, device, monkeypatch):
     if in_pieces:
         monkeypatch.setattr(mamba, "WHOLE_UP_TO", 8)
         monkeypatch.setattr(mamba, "PIECE", 7)
@@ -81,7 +88,7 @@ def test_the_block_whole_and_in_pieces(options, in_pieces, monkeypatch):
     block = Mamba(16, **options)
     with torch.no_grad():
         block.D.zero_()  # Or the skip would hide the scan.
-    assert_same_function(block, lambda x: block_by_the_book(block, x), [3 * torch.randn(43, 16)])
+    assert_same_function(block.to(device), lambda x: block_by_the_book(block, x), [3 * torch.randn(43, 16)], device)
 
 
 def test_parameter_names_are_those_of_mamba_ssm():
@@ -97,3 +104,14 @@ def test_parameter_names_are_those_of_mamba_ssm():
         "D": (1024,),
         "out_proj.weight": (512, 1024),
     }
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+def test_the_gpu_kernels_in_tritons_interpreter():
+    script = """
+from tests.mil.test_mamba import *
+scan._NumbaScan.apply = scan._TritonScan.apply
+assert_same_function(lambda *x: scan.selective_scan(*x)[0], step_by_step, scan_inputs(35, 70))
+"""
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "1"}, cwd=root, check=True)

@@ -13,7 +13,7 @@ from tests.support import classified, read_csv, survival, toy_cohort
 
 
 @pytest.fixture(scope="module")
-def root(cluster, tmp_path_factory):
+def root(tmp_path_factory):
     """A faint signal, with 60 patients to train on and 30 new ones. `low` sorts last, and is not the usual positive."""
     root = tmp_path_factory.mktemp("calls")
     store, labels = toy_cohort(root, patients=90, signal=1.0)
@@ -122,7 +122,7 @@ def test_no_repeated_flag_drops_a_value(pulmo, flags):
     assert "twice" in pulmo("train", "store", "--labels", "x.csv", "--out", "out", *flags.split(), status=2).err
 
 
-def test_training_slides_that_were_exported_and_imported_are_not_new(cluster, cohort, tiny, pulmo, tmp_path):
+def test_training_slides_that_were_exported_and_imported_are_not_new(cohort, tiny, pulmo, tmp_path):
     pulmo_ray.extract(cohort / "slides", encoder=tiny, out=tmp_path / "store")
     task = {"target": "pattern", "aggregator": "mean", "folds": 2, "epochs": 1}
     pulmo_ray.train(tmp_path / "store", labels=cohort / "labels.csv", out=tmp_path / "run", **task)
@@ -138,7 +138,7 @@ def test_training_slides_that_were_exported_and_imported_are_not_new(cluster, co
     assert "16 slides, by their content" in refusal.err
 
 
-def test_a_study_takes_equal_ids_for_one_patient_unless_told(cluster, cohort, tiny, pulmo, tmp_path):
+def test_a_study_takes_equal_ids_for_one_patient_unless_told(cohort, tiny, pulmo, tmp_path):
     generate_cohort(str(tmp_path / "b"), 6, 4, seed=1, prefix="g-")
     text = f"""
 out: out

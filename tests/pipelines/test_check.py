@@ -11,7 +11,7 @@ from tests.slides.pictures import mosaic, on_glass, restained, write_tiff
 from tests.support import make_slide, read_csv
 
 
-def test_table_masks_and_findings(pulmo, cluster, tmp_path):
+def test_table_masks_and_findings(cluster, pulmo, tmp_path):
     slides, out = tmp_path / "slides", tmp_path / "out"
     path = make_slide(slides / "<b>=1.svs")
     label = np.full((64, 64, 3), (0, 0, 255), np.uint8)
@@ -54,7 +54,7 @@ def test_confounding_is_found_where_it_is_and_not_among_many_small_sites():
     assert association(label, pd.Series(rng.integers(50, size=120)))[1] > 0.01
 
 
-def test_an_edited_mask_is_used_and_never_overwritten(pulmo, cluster, tmp_path):
+def test_an_edited_mask_is_used_and_never_overwritten(pulmo, tmp_path):
     arguments = "check", make_slide(tmp_path / "a.svs"), "--out", tmp_path / "out"
     pulmo(*arguments)
     pulmo(*arguments)
@@ -67,7 +67,7 @@ def test_an_edited_mask_is_used_and_never_overwritten(pulmo, cluster, tmp_path):
         assert read_csv(tmp_path / "out/slides.csv")["tiles"].item() == tiles // 2
 
 
-def test_the_bad_slides_come_first(pulmo, cluster, data, tmp_path):
+def test_the_bad_slides_come_first(pulmo, data, tmp_path):
     slides = {f"good_{seed}": on_glass(mosaic(data, seed)) for seed in range(14)}
     slides["x_blurred"] = np.asarray(Image.fromarray(slides.pop("good_0")).filter(ImageFilter.GaussianBlur(4)))
     slides["x_green"] = on_glass(restained(mosaic(data, 20), (0.6, 0.2, 0.4)))

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from pulmo_ray.pipelines.runtime.session import IN_PROCESS
 from tests.autoscaling import autoscaling
 from tests.support import make_slide
 
@@ -21,6 +22,11 @@ with session.ray_session():
     except nodes.InputError as error:
         print(error)
 """
+
+
+@pytest.fixture(autouse=True)
+def with_ray(monkeypatch):
+    monkeypatch.delenv(IN_PROCESS)
 
 
 def found_on(cluster):

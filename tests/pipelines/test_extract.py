@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,13 @@ from torchvision import transforms
 import pulmo_ray
 from pulmo_ray.base import storage
 from pulmo_ray.base.cache import cache_home
+from pulmo_ray.base.executor import Node, Workers
 from pulmo_ray.config.slides import SlideOptions
 from pulmo_ray.encoders.resolve import resolve_encoders
+from pulmo_ray.encoders.runner import make_runner
 from pulmo_ray.features.store import Store
 from pulmo_ray.pipelines.extract import extraction, plan
 from pulmo_ray.pipelines.extract.workers import EncodeTiles, read_job
-from pulmo_ray.pipelines.runtime.nodes import Node, Workers
 from pulmo_ray.pipelines.runtime.resources import plan_layout
 from pulmo_ray.slides.cucim_reader import CucimReader
 from pulmo_ray.slides.generate import write_svs
@@ -39,7 +41,7 @@ IDS = ["007", "a.b.1", "a.b.2"]
 
 
 @pytest.fixture(scope="module")
-def clean(cluster, tiny, tmp_path_factory):
+def clean(tiny, tmp_path_factory):
     """A folder with three `slides` and their `store`."""
     root = tmp_path_factory.mktemp("clean")
     for seed, name in enumerate(IDS):
@@ -49,7 +51,7 @@ def clean(cluster, tiny, tmp_path_factory):
 
 
 @pytest.fixture
-def extract(pulmo, cluster, tiny, tmp_path):
+def extract(pulmo, tiny, tmp_path):
     def run(slides, *flags, out=None, status=0):
         out = out or tmp_path / "store"
         return pulmo("extract", slides, "--encoder", tiny, "--precision", "fp32", "--out", out, *flags, status=status)
@@ -83,7 +85,7 @@ def test_features_are_those_of_openslide_pillow_and_timm(clean, tiny):
 
 
 @pytest.mark.parametrize(("precision", "least"), [("auto", 0.999), ("fp32", 0.99999)])
-def test_resnet50_on_a_real_slide(pulmo, cluster, data, tmp_path, precision, least):
+def test_resnet50_on_a_real_slide(pulmo, data, tmp_path, precision, least):
     try:
         resolve_encoders(["resnet50"])
     except pulmo_ray.InputError as error:
@@ -122,7 +124,7 @@ def test_bad_slides_fail_alone_and_say_why(extract, clean, tmp_path):
 
 
 def test_after_a_crash_the_next_reader_is_tried_and_a_slide_that_crashes_them_all_fails_alone(
-    extract, clean, tmp_path, monkeypatch
+    cluster, extract, clean, tmp_path, monkeypatch
 ):
     def crashing(job, **options):
         if job.source.skip_readers < {"a.b.1": 2, "a.b.2": 1}.get(job.source.slide_id, 0):
@@ -141,7 +143,7 @@ def test_after_a_crash_the_next_reader_is_tried_and_a_slide_that_crashes_them_al
     assert len(versions(tmp_path / "store")) == 3 and before.items() < versions(tmp_path / "store").items()
 
 
-def test_killed_workers_and_split_slides_change_nothing(extract, clean, tmp_path, monkeypatch):
+def test_killed_workers_and_split_slides_change_nothing(cluster, extract, clean, tmp_path, monkeypatch):
     def die_once(name):
         if not (tmp_path / name).exists():
             (tmp_path / name).touch()
@@ -185,7 +187,7 @@ def test_resume_redoes_exactly_what_changed(extract, clean, tmp_path, monkeypatc
     assert list(read_csv(store / "slides.csv")["tiles"]) == [5, 12, 12]
 
 
-def test_from_and_to_a_bucket_with_one_fetch_a_slide(extract, clean, bucket, server):
+def test_from_and_to_a_bucket_with_one_fetch_a_slide(cluster, extract, clean, bucket, server):
     files = storage.list_files(str(clean / "slides"))
     for file in files:
         storage.write(f"{bucket}/slides/{Path(file.url).name}", storage.read(file.url))
@@ -210,7 +212,7 @@ def test_two_encoders_cost_one_decode(extract, clean, tmp_path, monkeypatch):
     recipe, counts = shards_of(clean / "store")["007"].info.recipe, []
     for names in ("a", "ab"):
         reads.clear()
-        messages = list(read_job(plan.Job(source, dict.fromkeys(names)), dict.fromkeys(names, recipe), 64, 1))
+        messages = list(read_job(plan.SlideJob(source, dict.fromkeys(names)), dict.fromkeys(names, recipe), 64, 1))
         assert list(messages[-1].tiles) == list(names)
         counts.append(len(reads))
     assert counts[0] == counts[1] > 0
@@ -222,3 +224,32 @@ def test_encoders_always_leave_a_reader_room(cpus, weights):
     layout = plan_layout(Workers("cpu", [Node(cpus, 0, 32e9)]), weights, 1e12, remote=False)
     assert layout.encoders * layout.cpus + layout.reader_cpus <= cpus
     assert layout.encoders * layout.threads > cpus / 2
+
+
+def test_a_corrected_encoder_is_not_mixed_with_its_earlier_features(extract, clean, tmp_path, monkeypatch):
+    def corrected(*arguments):
+        return [replace(encoder, spec=replace(encoder.spec, revision=2)) for encoder in resolve_encoders(*arguments)]
+
+    shutil.copytree(clean / "store", tmp_path / "store")
+    monkeypatch.setattr("pulmo_ray.pipelines.extract.driver.resolve_encoders", corrected)
+    assert "revision is None there, not 2" in extract(clean / "slides", status=2).err
+
+
+@pytest.mark.parametrize("name", [b"caf\xe9.svs", b"caf\xe9/a.svs"])
+def test_a_latin_1_name_is_refused_by_name(extract, tmp_path, name):
+    (path := tmp_path / "slides" / os.fsdecode(name)).parent.mkdir(parents=True)
+    path.write_bytes(b"slide")
+    for given in (tmp_path / "slides", path):
+        assert "caf\\xe9" in extract(given, status=2).err
+
+
+def test_falling_back_from_compiling_is_said(extract, clean, monkeypatch):
+    def make(network, device, precision, compiled):
+        if compiled:
+            raise RuntimeError("no compiler")
+        return make_runner(network, device, precision, compiled)
+
+    monkeypatch.setattr("pulmo_ray.encoders.embedder.make_runner", make)
+    monkeypatch.setattr("pulmo_ray.encoders.cpu.can_fuse", lambda backbone: False)
+    monkeypatch.setitem(extraction._COMPILE_FROM_BYTES, "cpu", 0)
+    assert "compiled, cannot run, so a slower way is tried: no compiler" in extract(clean / "slides").err

@@ -22,7 +22,7 @@ FEW = {"resamples": 100}
 
 
 @pytest.fixture(scope="module")
-def commands(cluster, tiny, tmp_path_factory):
+def commands(tiny, tmp_path_factory):
     """Each command as a function of its --out, and a folder that each has written."""
     root = tmp_path_factory.mktemp("folders")
     store, labels = toy_cohort(root, patients=12)
@@ -84,7 +84,7 @@ def test_no_command_replaces_a_users_own_file(commands, tmp_path):
             assert files_in(out) == {path: b"slide_id,notes\n1,mine\n"}
 
 
-def test_a_model_of_other_patients_is_not_replaced(cluster, tmp_path):
+def test_a_model_of_other_patients_is_not_replaced(tmp_path):
     task = {"target": "label", "out": tmp_path, **QUICK}
     store, task["labels"] = toy_cohort(tmp_path / "data", patients=30)
     pulmo_ray.train(store, where="site=A", **task)
@@ -93,7 +93,7 @@ def test_a_model_of_other_patients_is_not_replaced(cluster, tmp_path):
     assert len(pulmo_ray.train(store, where="site=A,B", **task).table)
 
 
-def test_every_file_belongs_to_the_present_result(cluster, tmp_path):
+def test_every_file_belongs_to_the_present_result(tmp_path):
     store, labels = toy_cohort(tmp_path, patients=12)
     task = {"labels": labels, "target": "label", "folds": 2, "epochs": 1, "out": tmp_path / "sweep", **FEW}
     pulmo_ray.sweep(store, aggregator=["abmil", "mean"], by="site", **task)
@@ -136,7 +136,7 @@ def test_two_imports_at_once(tmp_path, place, request, monkeypatch):
     assert storage.read(f"{out}/slides.csv").count(b",done,") == 12
 
 
-def test_without_a_ledger_the_shards_refuse_another_hospitals_slides(cluster, tiny, tmp_path):
+def test_without_a_ledger_the_shards_refuse_another_hospitals_slides(tiny, tmp_path):
     def bring(name):
         pulmo_ray.import_features(tmp_path / name, encoder="toy", out=tmp_path / "imported")
 
@@ -208,7 +208,7 @@ def test_shards_that_are_not_what_they_claim(commands, tmp_path):
     assert len(outcome.table) == 11 and "NaN" in outcome.failures[0]
 
 
-def test_a_study_uses_a_mask_that_was_edited_in_its_check(cluster, cohort, tiny, tmp_path, monkeypatch):
+def test_a_study_uses_a_mask_that_was_edited_in_its_check(cohort, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(cohort / "slides", "slides")
     shutil.move("slides/G015-1.svs", "later.svs")

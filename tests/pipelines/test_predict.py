@@ -19,10 +19,11 @@ from pulmo_ray.base.records import Recipe
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.features.shard import Shard, write_shard
 from pulmo_ray.features.store import Store
+from pulmo_ray.inference.cache import PredictionCache
+from pulmo_ray.inference.models import read_models
+from pulmo_ray.inference.recipes import require_recipe
 from pulmo_ray.mil.card import Architecture, read_folder, write_folder
 from pulmo_ray.mil.model import Model
-from pulmo_ray.pipelines.predict.answers import Answers
-from pulmo_ray.pipelines.predict.models import read_models, require_recipe
 from pulmo_ray.pipelines.runtime.resources import Layout
 from pulmo_ray.pipelines.runtime.warm import WarmPool
 from pulmo_ray.slides.generate import generate_cohort, write_svs
@@ -30,7 +31,7 @@ from tests.support import in_browser, make_slide, read_csv, save_timm_folder, se
 
 
 @pytest.fixture(scope="module")
-def run(cluster, cohort, tiny, tmp_path_factory):
+def run(cohort, tiny, tmp_path_factory):
     """Its labels.csv gives each patient two slides, which are one bag."""
     root, labels = tmp_path_factory.mktemp("predict"), read_csv(cohort / "labels.csv")
     labels.assign(patient_id=[f"P{n % 8}" for n in range(16)]).to_csv(root / "labels.csv", index=False)
@@ -48,7 +49,9 @@ def predict(pulmo, run, tmp_path):
     return call
 
 
-def test_a_folds_model_on_raw_slides_gives_its_out_of_fold_predictions(predict, run, cohort, bucket, pulmo, tmp_path):
+def test_a_folds_model_on_raw_slides_gives_its_out_of_fold_predictions(
+    cluster, predict, run, cohort, bucket, pulmo, tmp_path
+):
     expected = read_csv(run / "run/predictions.csv").query("fold == 1").reset_index(drop=True)
     where = "patient_id=" + ",".join(expected["patient_id"])
     predict(cohort / "slides", "--fold", 1, "--labels", run / "labels.csv", "--where", where, out=bucket)
@@ -73,7 +76,7 @@ def test_whom_the_model_has_seen_is_refused(predict, run, cohort, tmp_path):
     assert "no class 'papillary'" in predict(*flags, status=2).err
 
 
-def test_a_tcga_patient_is_known_in_any_table(cluster, pulmo, tmp_path):
+def test_a_tcga_patient_is_known_in_any_table(pulmo, tmp_path):
     store, labels = toy_cohort(tmp_path, patients=12, slides=2)
     rows = read_csv(labels).assign(patient_id=lambda rows: "TCGA-AA-0" + rows["patient_id"])
     rows[::2].to_csv(labels)
@@ -85,7 +88,7 @@ def test_a_tcga_patient_is_known_in_any_table(cluster, pulmo, tmp_path):
     assert "by TCGA barcode" in pulmo("predict", store, *flags, status=2).err
 
 
-def test_the_patient_column_of_training_is_used_again(cluster, pulmo, tmp_path):
+def test_the_patient_column_of_training_is_used_again(pulmo, tmp_path):
     store, labels = toy_cohort(tmp_path, patients=12, slides=2)
     rows = read_csv(labels).rename(columns={"patient_id": "person"})
     rows.assign(case_id=rows.index + 100, kind=rows.index % 2).to_csv(labels, index=False)
@@ -126,7 +129,7 @@ def test_a_marker_in_the_far_corner_of_an_offset_slide(predict, run, tiny, tmp_p
 def test_several_models_share_features_and_bad_slides_say_why(predict, run, cohort, tmp_path, monkeypatch):
     card, files = read_folder(str(run / "run/model"))
     design = Architecture(aggregator="mean", settings={}, width=32, outputs=4, task="survival")
-    facts = {"classes": (), "positive": None, "encoder_folder": card.encoder_folder, "thresholds": {"risk": -9}}
+    facts = {"encoder_folder": card.encoder_folder, "thresholds": {"risk": -9}}
     write_folder(
         str(tmp_path / "risk/model"),
         [save(Model(design).state_dict())],
@@ -153,7 +156,7 @@ def test_several_models_share_features_and_bad_slides_say_why(predict, run, coho
         for name in ("first", "wide")
     ]
     assert counts[0] == 12 > counts[1] and (read_csv(out / "timings.csv").iloc[0, 2:] > 0).all()
-    monkeypatch.setattr(Answers, "collect", None)
+    monkeypatch.setattr(PredictionCache, "collect", None)
     predict(*arguments, model=tmp_path / "first", status=1)
     seen = in_browser(out / "report.html", tmp_path)
     assert "=a <b> #1" in seen["text"] and "no tissue found" in seen["text"] and len(seen["widths"]) == 4
@@ -190,7 +193,7 @@ def test_a_model_of_imported_features_needs_its_recipe_assumed(predict, run, coh
     assert "G000-1 is" in predict(slide, "--encoder", tiny, "--assume-recipe", model=model).out
 
 
-def test_watching_answers_each_slide_once_when_it_is_whole(run, cohort, tmp_path, capsys):
+def test_watching_answers_each_slide_once_when_it_is_whole(cluster, run, cohort, tmp_path, capsys):
     (inbox := tmp_path / "inbox").mkdir()
     options = {"model": run / "run/model", "out": tmp_path / "out", "watch": True, "settle": 2, "until_idle": 4}
     data = (cohort / "slides/G000-1.svs").read_bytes()

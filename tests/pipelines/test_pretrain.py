@@ -18,7 +18,8 @@ from pulmo_ray.config.pretrain import PretrainConfig
 from pulmo_ray.dino import loop
 from pulmo_ray.encoders.network import load_network
 from pulmo_ray.encoders.resolve import resolve_encoders
-from pulmo_ray.pipelines.pretrain import tiles, workers
+from pulmo_ray.pipelines.pretrain import workers
+from pulmo_ray.study.pretraining import chosen_slides
 from tests.support import read_csv, section
 
 SMALL = {"steps": 6, "batch": 5, "prototypes": 32, "precision": "fp32", "learning_rate": 0.002}
@@ -26,7 +27,7 @@ PIXELS = torch.from_numpy(section()[None, 500:724, 500:724].copy())
 
 
 @pytest.fixture(scope="module")
-def adapted(cluster, cohort, tiny, tmp_path_factory):
+def adapted(cohort, tiny, tmp_path_factory):
     """Pretrained on all but the first eight patients."""
     root = tmp_path_factory.mktemp("adapted")
     read_csv(cohort / "labels.csv").head(8).to_csv(root / "held.csv", index=False)
@@ -56,9 +57,9 @@ def test_it_records_its_slides_and_its_course(adapted):
 
 
 def test_two_workers_with_one_killed_then_one_end_as_an_unbroken_run(
-    adapted, cohort, tiny, bucket, monkeypatch, tmp_path
+    cluster, adapted, cohort, tiny, bucket, monkeypatch, tmp_path
 ):
-    class Fatal(workers.Job):
+    class Fatal(workers.PretrainingJob):
         """The second worker dies in step 3. Once the group is back, it is stopped after step 4."""
 
         def __call__(self, threads):
@@ -69,12 +70,12 @@ def test_two_workers_with_one_killed_then_one_end_as_an_unbroken_run(
                 return "stopped by the test" if len(history) == 5 else None
 
             module = sys.modules.get("pulmo_ray.dino.loop") or loop
-            module.Pace.when_due, module.trouble = lambda pace, save: save(), trouble
+            module.SaveThrottle.when_due, module.trouble = lambda pace, save: save(), trouble
             super().__call__(threads)
 
     options = {"encoder": tiny, "exclude": adapted.parent / "held.csv", "out": bucket, **SMALL}
     with monkeypatch.context() as patch, pytest.raises(pulmo_ray.InputError, match="step 5: stopped by the test"):
-        patch.setattr(workers, "Job", Fatal)
+        patch.setattr(workers, "PretrainingJob", Fatal)
         pulmo_ray.pretrain(cohort / "slides", workers=2, **options)
     assert (tmp_path / "killed").exists()
     with pytest.raises(pulmo_ray.InputError, match="another run, which differs in --steps"):
@@ -102,7 +103,7 @@ def test_patients_that_it_saw_are_not_tested(adapted, cohort, pulmo, tmp_path):
     assert "is missing or damaged" in pulmo(*train, cohort / "labels.csv", status=2).err
 
 
-def test_patches_and_zero_steps_give_the_base_encoder(cluster, tiny, pulmo, tmp_path):
+def test_patches_and_zero_steps_give_the_base_encoder(tiny, pulmo, tmp_path):
     for number in range(6):
         (folder := tmp_path / "patches" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(section()[100 * number :, 400:][:200, :260]).save(folder / f"{number // 2}.png")
@@ -139,5 +140,5 @@ def test_exclusion_keeps_whole_patients_out(cohort, tmp_path, table):
     config = PretrainConfig.parse(
         options | {"exclude": tmp_path / "exclude.csv", "slide_table": tmp_path / "links.csv"}
     )
-    kept = [int(source.slide_id[1:4]) for source in tiles.chosen_slides(config)[0]]
+    kept = [int(source.slide_id[1:4]) for source in chosen_slides(config)[0]]
     assert kept == list(np.delete(np.arange(16), [3, 4]))

@@ -8,8 +8,8 @@ import yaml
 import pulmo_ray
 from pulmo_ray.config.study import RunConfig
 from pulmo_ray.pipelines import demo
-from pulmo_ray.pipelines.run.study import read_study
 from pulmo_ray.slides.generate import generate_cohort
+from pulmo_ray.study.study import read_study
 from tests.support import in_browser, read_csv, save_timm_folder
 
 JOBS = Path(__file__).parents[2] / "jobs"
@@ -84,7 +84,7 @@ def test_values_stay_as_typed_and_a_tasks_split_replaces_the_studys(study):
     assert (sweep.holdout_by, sweep.folds) == ("site", 3)
 
 
-def test_a_changed_setting_redoes_what_depends_on_it(cluster, study, pulmo, tmp_path):
+def test_a_changed_setting_redoes_what_depends_on_it(study, pulmo, tmp_path):
     def times():
         files = (tmp_path / "out").rglob("*")
         return {f: f.stat().st_mtime_ns for f in files if f.suffix in (".parquet", ".png") or f.parent.name == "trials"}
@@ -151,7 +151,7 @@ def test_the_hila_protocol_at_toy_size(cluster, cohort, tiny, pulmo, tmp_path):
         assert words in seen["text"]
 
 
-def test_the_pulmofoundation_protocol_at_toy_size(cluster, cohort, tiny, pulmo, tmp_path):
+def test_the_pulmofoundation_protocol_at_toy_size(cohort, tiny, pulmo, tmp_path):
     """It pretrains on a folder that holds the tested slides, and a renamed copy of each."""
     shutil.copytree(cohort / "slides", archive := tmp_path / "archive")
     for slide in (cohort / "slides").iterdir():
@@ -166,7 +166,7 @@ def test_the_pulmofoundation_protocol_at_toy_size(cluster, cohort, tiny, pulmo, 
     tasks["frozen"]["where"] = "specimen=biopsy"
     pretrain = {"slides": "archive", "encoder": str(tiny), "steps": 2, "batch": 4, "prototypes": 16}
     changes = {"encoders": [str(tiny)], "aggregators": ["abmil"], "weights": None, "pretrain": pretrain, "tasks": tasks}
-    pulmo("run", toy("pulmofoundation.yaml", tmp_path, cohort, columns, **changes))
+    pulmo("run", study := toy("pulmofoundation.yaml", tmp_path, cohort, columns, **changes))
     assert len(read_csv(tmp_path / "out/summary.csv")) == 6
     seen = json.loads(next((tmp_path / "out/pretrain").glob("*/adapted/pretraining.json")).read_text())["seen"][
         "slides"
@@ -174,3 +174,11 @@ def test_the_pulmofoundation_protocol_at_toy_size(cluster, cohort, tiny, pulmo, 
     tested = {name for task in tasks for name in read_csv(tmp_path / f"out/tasks/{task}/predictions.csv")["sample_id"]}
     assert {name.removeprefix("copy of ").upper() for name in seen} == {f"G{n:03d}-1" for n in range(16)} - tested
     assert read_csv(tmp_path / "out/tasks/survival/leaderboard.csv")["encoder"].str.startswith("adapted-").sum() == 1
+
+    [adapter] = (tmp_path / "out/pretrain").glob("*/adapted/adapter_model.safetensors")
+    written = adapter.stat().st_mtime_ns
+    for slide in archive.iterdir():
+        slide.touch()
+    pulmo("run", study)
+    assert [path.stat().st_mtime_ns for path in (tmp_path / "out/pretrain").rglob(adapter.name)] == [written]
+    assert set(pulmo_ray.run(study, dry_run=True).table["state"]) == {"done"}

@@ -8,17 +8,17 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import pulmo_ray
+from pulmo_ray.crossval import plan
+from pulmo_ray.crossval.scheduler import Scheduler
 from pulmo_ray.features.bags import Bags
 from pulmo_ray.mil.card import read_folder
-from pulmo_ray.pipelines.sweep import standings
-from pulmo_ray.pipelines.train import plan
 from tests.support import in_browser, read_csv, shards_of, toy_cohort, write_store
 
 SMALL = {"target": "label", "folds": 3, "epochs": 3, "learning_rate": 0.003, "permutations": 200, "resamples": 200}
 
 
 @pytest.fixture(scope="module")
-def swept(cluster, tmp_path_factory):
+def swept(tmp_path_factory):
     """Of the two encoders, one is noise."""
     root, rng = tmp_path_factory.mktemp("sweep"), np.random.default_rng(0)
     store, labels = toy_cohort(root, patients=36, signal=2)
@@ -35,8 +35,8 @@ def swept(cluster, tmp_path_factory):
 @pytest.fixture
 def sweep(swept, tmp_path, monkeypatch):
     """Returns the outcome, and the trials that were run."""
-    ran, run_trials = [], standings.run_trials
-    monkeypatch.setattr(standings, "run_trials", lambda trials, *rest: ran.extend(trials) or run_trials(trials, *rest))
+    ran, run = [], Scheduler.run
+    monkeypatch.setattr(Scheduler, "run", lambda self, trials, *rest: ran.extend(trials) or run(self, trials, *rest))
 
     def call(**options):
         ran.clear()
@@ -78,7 +78,7 @@ def test_running_again_trains_only_what_is_new(sweep, swept, tmp_path):
     assert sweep(aggregator=["abmil", "mean"])[1] == []
     assert (tmp_path / "out/predictions.csv").read_bytes() == (swept / "out/predictions.csv").read_bytes()
     ran = sweep(aggregator=["mean", "abmil", "dsmil"])[1]
-    assert len(ran) == 6 and {trial.job.task.design.aggregator for trial in ran} == {"dsmil"}
+    assert len(ran) == 6 and {trial.job.setup.design.aggregator for trial in ran} == {"dsmil"}
 
 
 def test_test_labels_decide_nothing_in_their_fold(sweep, swept, tmp_path):
@@ -106,7 +106,7 @@ def test_pruning_leaves_the_survivors_as_they_would_have_been(sweep, swept, tmp_
     assert ran == [] and again.table.equals(outcome.table)
 
 
-def test_a_failed_trial_is_reported_and_a_killed_one_is_tried_again(sweep, tmp_path, monkeypatch):
+def test_a_failed_trial_is_reported_and_a_killed_one_is_tried_again(cluster, sweep, tmp_path, monkeypatch):
     class Fatal(Bags):
         def __call__(self, sample):
             if not (tmp_path / "killed").exists():
@@ -154,3 +154,21 @@ def test_bad_input_is_refused_before_any_trial(sweep, tmp_path, options, words):
     with pytest.raises(pulmo_ray.InputError, match=words):
         sweep(**options)
     assert not (tmp_path / "out/trials").exists()
+
+
+def test_untidy_ages_and_a_footer_stop_nothing_and_nothing_stray_is_printed(pulmo, swept, tmp_path, caplog):
+    labels = read_csv(swept / "labels.csv").astype(str)
+    labels.loc[:1, "age"], labels.loc[3:, "died"] = [">89", "90+"], ["0"] * 28 + ["1"] * 5
+    (tmp_path / "labels.csv").write_text(labels.to_csv(index=False) + "Total,36,,,,6,\n")
+    flags = ["--time", "months", "--covariates", "age", "--encoder", "toy", "--folds", 3, "--epochs", 1]
+    said = pulmo("sweep", swept / "store", "--labels", tmp_path / "labels.csv", *flags, "--out", tmp_path / "out")
+    assert said.err == "" and "NaN" not in said.out + caplog.text and "Total" not in said.out
+    assert "Time (months)" in (tmp_path / "out/figures/kaplan_meier.svg").read_text()
+
+
+@pytest.mark.accept
+def test_two_workers_give_what_one_gives_with_two_bags(cluster, sweep, tmp_path):
+    options = {"encoder": "toy", "aggregator": "abmil", "folds": 2, "precision": "fp32"}
+    sweep(batch=2, out=tmp_path / "one", **options)
+    sweep(workers=2, out=tmp_path / "two", **options)
+    pd.testing.assert_frame_equal(*(read_csv(tmp_path / n / "predictions.csv") for n in ("one", "two")), atol=1e-4)

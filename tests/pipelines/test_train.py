@@ -1,6 +1,8 @@
 import json
 import os
 import signal
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,16 +15,19 @@ import pulmo_ray
 from pulmo_ray.base import storage
 from pulmo_ray.base.records import Bag
 from pulmo_ray.cohort.overlap import hash_patient
+from pulmo_ray.config.train import FitOptions
+from pulmo_ray.crossval import grid, plan
+from pulmo_ray.crossval.scheduler import Scheduler
 from pulmo_ray.features.bags import Bags
 from pulmo_ray.mil.aggregators.chief import Chief
 from pulmo_ray.mil.card import read_folder
 from pulmo_ray.mil.model import load_model
-from pulmo_ray.pipelines.train import folds, plan
+from pulmo_ray.mil.registry import AGGREGATORS
 from tests.support import read_csv, shards_of, toy_cohort, write_store
 
 
 @pytest.fixture(scope="module")
-def run(cluster, tmp_path_factory):
+def run(tmp_path_factory):
     root = tmp_path_factory.mktemp("run")
     store, labels = toy_cohort(root, slides=2)
     pulmo_ray.train(store, labels=labels, target="label", folds=3, epochs=4, out=root / "out")
@@ -83,12 +88,14 @@ def test_a_test_folds_labels_do_not_touch_its_model(train, run, tmp_path):
     assert same == [True, False, False]
 
 
-def test_running_again_fits_only_what_is_missing_or_changed(train, run, bucket, monkeypatch):
+def test_running_again_fits_only_what_is_missing_or_changed(cluster, train, run, bucket, monkeypatch):
     train("--folds", 3, out=bucket)
     assert storage.read(f"{bucket}/predictions.csv") == (run / "out/predictions.csv").read_bytes()
-    fitted, fit = [], folds._fit
+    fitted, run = [], Scheduler.run
     monkeypatch.setattr(
-        folds, "_fit", lambda jobs, *rest: fitted.append([job.task.fold for job in jobs]) or fit(jobs, *rest)
+        Scheduler,
+        "run",
+        lambda self, trials, *rest: fitted.append([t.fold for t in trials]) or run(self, trials, *rest),
     )
     storage.delete(f"{bucket}/progress/fold_1.safetensors")
     for flags in (["--folds", 3], ["--folds", 3], ["--folds", 2]):
@@ -105,7 +112,7 @@ def test_survival_joins_a_patients_slides(train, tmp_path):
 
 
 @pytest.mark.accept
-def test_two_workers_equal_one_with_two_bags_even_if_one_is_killed(train, tmp_path, monkeypatch):
+def test_two_workers_equal_one_with_two_bags_even_if_one_is_killed(cluster, train, tmp_path, monkeypatch):
     flags = ["--aggregator", "clam-sb", "--holdout", 0.2, "--precision", "fp32"]
     train(*flags, "--batch", 2, out=tmp_path / "one")
 
@@ -139,7 +146,7 @@ def test_chief_needs_its_weights_and_its_encoder(train, tmp_path):
     assert load_file(tmp_path / "out/model/fold_0.safetensors")["net.organ_embedding"].all()
 
 
-def test_mixed_recipes_and_damaged_shards_are_refused(train, tmp_path):
+def test_mixed_recipes_and_damaged_shards_are_refused(cluster, train, tmp_path):
     store, labels = toy_cohort(tmp_path, patients=12)
     path = store / "features/toy/003-0.parquet"
     data = bytearray(path.read_bytes())
@@ -159,3 +166,35 @@ def test_a_damaged_or_newer_model_is_refused(run, tmp_path):
     (tmp_path / "model.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(pulmo_ray.InputError, match="Upgrade"):
         read_folder(str(tmp_path))
+
+
+def test_a_corrected_aggregator_is_fitted_again_and_a_new_option_changes_nothing(train, monkeypatch, tmp_path):
+    def written():
+        return (tmp_path / "out/progress/fold_0.safetensors").stat().st_mtime_ns
+
+    class Extended(FitOptions):
+        dropout: float | None = None
+
+    train("--folds", 2, "--aggregator", "abmil")
+    before = written()
+    monkeypatch.setattr(grid, "FitOptions", Extended)
+    train("--folds", 2, "--aggregator", "abmil")
+    assert written() == before
+    monkeypatch.setitem(AGGREGATORS, "abmil", replace(AGGREGATORS["abmil"], revision=99))
+    train("--folds", 2, "--aggregator", "abmil")
+    assert written() != before
+
+
+def test_a_shard_of_another_width_is_named(train, tmp_path):
+    store, labels = toy_cohort(tmp_path, patients=12)
+    write_store(store, {"005-0": np.ones((3, 9))})
+    assert "005-0.parquet has 9 values a tile" in train("--folds", 2, store=store, labels=labels, status=2).err
+
+
+def test_an_unexpected_error_is_one_line_and_its_cause_is_in_the_log(train, monkeypatch, tmp_path):
+    monkeypatch.setattr("pulmo_ray.crossval.results.out_of_fold", lambda *_: 1 / 0)
+    said = train("--folds", 2, status=1).err
+    assert "unexpected ZeroDivisionError" in said and "Traceback" not in said
+    for path in (Path(said.partition("Log: ")[2].strip()), tmp_path / "out/.pulmo/train.log"):
+        assert "in write_train_results" in path.read_text()
+    assert "Traceback" in train("--folds", 2, "--verbose", status=1).err

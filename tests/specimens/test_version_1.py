@@ -41,13 +41,13 @@ def test_a_store_opens_with_every_tile(version_1):
 
 
 @pytest.mark.parametrize("name", ["binary", "grades"])
-def test_a_model_keeps_its_probabilities_and_calls(cluster, version_1, name):
+def test_a_model_keeps_its_probabilities_and_calls(version_1, name):
     expected = read_csv(f"{name}-predicted/predictions.csv")
     pulmo_ray.predict("imported", model=name, out="again", **NEW)
     pd.testing.assert_frame_equal(read_csv("again/predictions.csv")[list(expected)], expected, atol=1e-6)
 
 
-def test_a_survival_model_keeps_its_risks_and_gets_calls_by_training_again(cluster, version_1):
+def test_a_survival_model_keeps_its_risks_and_gets_calls_by_training_again(version_1):
     outcome = pulmo_ray.predict("imported", model="survival", out="again", **NEW)
     np.testing.assert_allclose(outcome.table["risk"], read_csv("survival-predicted/predictions.csv")["risk"], atol=1e-6)
     assert read_csv("again/predictions.csv")["call"].isna().all() and "its calls are empty" in outcome.summary
@@ -74,7 +74,7 @@ def test_a_damaged_model_is_noticed_without_a_checksum(version_1, change, cause)
         pulmo_ray.predict("imported", model="binary", out="again")
 
 
-def test_a_damaged_fit_is_noticed_without_a_checksum(cluster, version_1):
+def test_a_damaged_fit_is_noticed_without_a_checksum(version_1):
     fit, model = Path("binary/progress/fold_1.safetensors"), files_in("binary/model")
     data = fit.read_bytes()
     weights = load(data)["model/gain"].numpy().tobytes()
@@ -89,7 +89,7 @@ def test_a_model_knows_its_patients_in_another_spelling(version_1):
         pulmo_ray.predict("imported", model="binary", labels="respelt.csv", out="again")
 
 
-def test_a_name_in_the_answers_cannot_leave_the_folder(cluster, version_1):
+def test_a_name_in_the_answers_cannot_leave_the_folder(version_1):
     answers = json.loads((path := Path("binary-predicted/answers.json")).read_text())
     answers["found"][""]["S048"]["pictures"] = ["../reads.csv", "../attention-predicted/heatmaps/H000-1.png"]
     path.write_text(json.dumps(answers))
@@ -118,7 +118,7 @@ def test_a_run_keeps_its_finished_folds(version_1):
     pd.testing.assert_frame_equal(probabilities("binary/predictions.csv"), before)
 
 
-def test_a_half_done_fit_is_finished(cluster, version_1):
+def test_a_half_done_fit_is_finished(version_1):
     pulmo_ray.train("imported", target="gene", out="half-done", **TASK)
     expected = probabilities("binary/predictions.csv")
     pd.testing.assert_frame_equal(probabilities("half-done/predictions.csv"), expected, atol=1e-5)
@@ -131,26 +131,7 @@ def test_a_sweep_keeps_its_trials(version_1):
     pd.testing.assert_frame_equal(probabilities("sweep/predictions.csv"), before)
 
 
-def test_answers_are_not_worked_out_again(version_1, monkeypatch):
-    """They are known by where the features were, and when those were written."""
-    from pulmo_ray.base.documents import key_for
-    from pulmo_ray.base.storage import stat
-    from pulmo_ray.pipelines.predict.answers import Answers
-
-    card, answers = (
-        json.loads(Path(f).read_text()) for f in ("binary/model/model.json", "binary-predicted/answers.json")
-    )
-    for slide, answer in answers["found"][""].items():
-        shard = stat(os.path.abspath(f"imported/features/toy/{slide}.parquet"))
-        answer["key"] = key_for(key_for(card["weights"], card["settings"]), (shard,))[:24]
-    Path("binary-predicted/answers.json").write_text(json.dumps(answers))
-    before = probabilities("binary-predicted/predictions.csv")
-    monkeypatch.setattr(Answers, "collect", None)
-    pulmo_ray.predict("imported", model="binary", out="binary-predicted", **NEW)
-    pd.testing.assert_frame_equal(probabilities("binary-predicted/predictions.csv"), before)
-
-
-def test_a_study_goes_on_without_extracting_or_training(cluster, version_1):
+def test_a_study_goes_on_without_extracting_or_training(version_1):
     work = written_at("study/stores/*/features/*/*", "study/tasks/pattern/trials/*")
     before = probabilities("study/tasks/pattern/external/hospital_b/predictions.csv")
     assert not pulmo_ray.run("study.yaml").failures
@@ -159,7 +140,7 @@ def test_a_study_goes_on_without_extracting_or_training(cluster, version_1):
     pd.testing.assert_frame_equal(after, before, atol=1e-6)
 
 
-def test_extract_keeps_the_slides_whose_tiles_stay_and_does_the_others_again(cluster, version_1):
+def test_extract_keeps_the_slides_whose_tiles_stay_and_does_the_others_again(version_1):
     store = "study/stores/development"
     [moved] = Path(store).glob("features/*/G003-1.parquet")
     shard = read_shard(str(moved))
@@ -174,7 +155,7 @@ def test_extract_keeps_the_slides_whose_tiles_stay_and_does_the_others_again(clu
     pulmo_ray.train(store, labels="a/labels.csv", target="pattern", aggregator="mean", folds=2, epochs=1, out="mixed")
 
 
-def test_a_model_predicts_from_slides_into_its_earlier_folder(cluster, version_1):
+def test_a_model_predicts_from_slides_into_its_earlier_folder(version_1):
     before = probabilities("attention-predicted/predictions.csv")
     pulmo_ray.predict("b/slides/H000-1.svs", model="attention", encoder="tiny", out="attention-predicted")
     pd.testing.assert_frame_equal(probabilities("attention-predicted/predictions.csv"), before, atol=1e-4)
@@ -188,7 +169,7 @@ def adapter(version_1):
     record.write_text(record.read_text().replace("/tmp/specimens", str(version_1)))
 
 
-def test_an_adapter_gives_the_features_that_it_gave(cluster, adapter):
+def test_an_adapter_gives_the_features_that_it_gave(adapter):
     pulmo_ray.extract("b/slides", encoder="adapter", precision="fp32", out="again")
     expected = shards_of("adapted-store")
     for name, shard in shards_of("again").items():
@@ -196,7 +177,7 @@ def test_an_adapter_gives_the_features_that_it_gave(cluster, adapter):
         np.testing.assert_allclose(shard.embeddings, expected[name].embeddings, atol=2e-3)
 
 
-def test_pretraining_goes_on_from_its_checkpoint(cluster, adapter):
+def test_pretraining_goes_on_from_its_checkpoint(adapter):
     from pulmo_ray.pipelines.pretrain.cutting import Cut
 
     cuts = [Cut.read(str(path.with_suffix(""))) for path in Path("adapter/tiles").glob("*.json")]
@@ -233,3 +214,9 @@ def test_an_adapter_is_scaled_by_its_own_alpha(adapter):
     other_digest, scaled = load()
     assert other_digest != digest and (weight != base).any()
     torch.testing.assert_close(scaled - base, 100 * (weight - base), atol=1e-6, rtol=1e-2)
+
+
+def test_predicting_again_into_an_earlier_folder_gives_the_same(version_1):
+    before = probabilities("binary-predicted/predictions.csv")
+    pulmo_ray.predict("imported", model="binary", out="binary-predicted", **NEW)
+    pd.testing.assert_frame_equal(probabilities("binary-predicted/predictions.csv"), before, atol=1e-6)

@@ -3,8 +3,10 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 from statsmodels.duration.hazard_regression import PHReg
 
-from pulmo_ray.stats.baselines import as_outputs, blend, linear_scores, within
-from pulmo_ray.stats.metrics import point
+from pulmo_ray.crossval.clinical_models import blend, linear_scores
+from pulmo_ray.evaluation.metrics import headline_estimate
+from pulmo_ray.stats.resampling import Resampler
+from pulmo_ray.tasks.registry import task_of
 from tests.support import classified, random_classified, survival
 
 
@@ -13,7 +15,7 @@ def test_the_clinical_model_is_scikit_learns():
     truth = random_classified(rng, 90)
     columns, fitted = rng.normal(size=(90, 4)) + truth.label[:, None] * [1, 0, -1, 0], np.arange(60)
     expected = LogisticRegression(tol=1e-9).fit(columns[fitted], truth.label[fitted]).predict_proba(columns)
-    np.testing.assert_allclose(as_outputs(linear_scores(truth, columns, fitted)), expected, atol=1e-3)
+    np.testing.assert_allclose(task_of(truth).as_outputs(linear_scores(truth, columns, fitted)), expected, atol=1e-3)
 
 
 def test_its_survival_form_is_at_the_optimum_of_statsmodels_likelihood():
@@ -37,9 +39,11 @@ def test_within_sites_only_pairs_of_one_site_count():
     site = rng.integers(3, size=300)
     label, score = rng.random(300) < 0.1 + 0.4 * site, (site + rng.random(300)) / 3
     pairs = (site[:, None] == site) & label[:, None] & ~label
-    assert point(within(classified(label, score), site), 300) == pytest.approx((score[:, None] > score)[pairs].mean())
+    assert headline_estimate(classified(label, score), Resampler(100), site)[0] == pytest.approx(
+        (score[:, None] > score)[pairs].mean()
+    )
     time = rng.exponential(3.0 - site)
     pairs = (site[:, None] == site) & label[:, None] & (time[:, None] < time)
-    assert point(within(survival(time, label, score), site), 300) == pytest.approx(
+    assert headline_estimate(survival(time, label, score), Resampler(100), site)[0] == pytest.approx(
         (score[:, None] > score)[pairs].mean()
     )

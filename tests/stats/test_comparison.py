@@ -8,7 +8,7 @@ from scipy.stats import norm, rankdata
 from sklearn.metrics import roc_auc_score
 from statsmodels.stats.multitest import multipletests
 
-from pulmo_ray.stats.comparison import compare
+from pulmo_ray.evaluation.comparison import compare
 from pulmo_ray.stats.resampling import Resampler
 from tests.support import classified, random_classified, survival
 

@@ -11,11 +11,20 @@ from scipy.special import expit
 from scipy.stats import binom
 from statsmodels.duration.hazard_regression import PHReg
 
-from pulmo_ray.base.predictions import concatenate, positive_class
 from pulmo_ray.base.records import DecisionRule
-from pulmo_ray.stats.decisions import decide, ensemble_rule, fit_fold_rule, fit_triage, smoothed_youden, triage_calls
+from pulmo_ray.stats.decisions import ensemble_rule, fit_triage, smoothed_youden, triage_calls
+from pulmo_ray.stats.predictions import concatenate, positive_class
 from pulmo_ray.stats.survival import hazard_ratio
+from pulmo_ray.tasks.registry import task_of
 from tests.support import classified, survival
+
+
+def fit_fold_rule(found, training_outputs=None):
+    return task_of(found).fit_rule(found, training_outputs)
+
+
+def decide(found, rule):
+    return task_of(found).decide(found, rule)
 
 
 def with_risk(risk):

@@ -10,11 +10,11 @@ from statsmodels.duration.survfunc import SurvfuncRight, survdiff
 from statsmodels.stats.proportion import proportion_confint
 
 from pulmo_ray.stats import operating
-from pulmo_ray.stats.metrics import RATES, ClassMetrics, Concordance, calls_of, statistic_of
+from pulmo_ray.stats.metrics import RATES, ClassMetrics, Concordance, calls_of
 from pulmo_ray.stats.resampling import Resampler
 from pulmo_ray.stats.scores import score_table
 from pulmo_ray.stats.survival import follow_up, kaplan_meier, risk_groups
-from tests.support import classified, random_classified, survival
+from tests.support import classified, random_classified, statistic_of, survival
 
 SEEDS = st.integers(0, 10**6)
 
@@ -81,7 +81,7 @@ def test_c_index_equals_a_count_of_pairs(seed, count, folds):
 
 @given(SEEDS, st.integers(1, 25), st.integers(2, 4))
 def test_intervals_hold_the_estimate_and_have_width_or_there_is_a_reason(seed, count, classes):
-    table = score_table(tied(seed, count, classes)[0], Resampler(100), 1)
+    table = score_table(tied(seed, count, classes)[0], Resampler(100), 1, statistic_of)
     known = table[table["value"].notna()]
     assert ((known["low"] >= 0) & (known["low"] <= known["value"]) & (known["value"] <= known["high"])).all()
     assert (known["high"] <= 1).all() and (known["high"] - known["low"] > 1e-9).all()
@@ -90,7 +90,7 @@ def test_intervals_hold_the_estimate_and_have_width_or_there_is_a_reason(seed, c
 
 
 def interval(found, metric="auc", name="overall", **options):
-    table = score_table(found, Resampler(**options), found.folds).set_index(["metric", "class"])
+    table = score_table(found, Resampler(**options), found.folds, statistic_of).set_index(["metric", "class"])
     return table.loc[(metric, name), ["low", "high"]].to_numpy(float)
 
 

@@ -8,10 +8,10 @@ from sklearn.metrics import roc_auc_score
 from statsmodels.stats.inter_rater import aggregate_raters, fleiss_kappa
 
 import pulmo_ray
-from pulmo_ray.stats.metrics import headline, point
+from pulmo_ray.stats.metrics import point
 from pulmo_ray.stats.readers.agreement import Kappa
 from pulmo_ray.stats.readers.models import gee, two_way
-from tests.support import classified, read_csv, reader_study
+from tests.support import classified, headline, read_csv, reader_study
 
 
 def analysed(reads, folder):

@@ -10,13 +10,11 @@ from hypothesis import strategies as st
 from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 
-from pulmo_ray.stats.baselines import within
-from pulmo_ray.stats.comparison import compare
+from pulmo_ray.evaluation.comparison import compare
+from pulmo_ray.evaluation.metrics import headline_estimate, metrics_table
 from pulmo_ray.stats.curves import roc_curves
-from pulmo_ray.stats.metrics import headline, point
 from pulmo_ray.stats.resampling import Resampler
-from pulmo_ray.stats.scores import metrics_table
-from tests.support import auc_within_folds, classified, random_classified
+from tests.support import auc_within_folds, classified, headline, random_classified
 
 FOLD = np.arange(90) % 3
 
@@ -47,7 +45,9 @@ def test_a_folds_offset_changes_only_the_pooled_figure():
     assert pooled == pytest.approx(roc_auc_score(moved.label, moved.probability[:, 1])) and pooled < headline(moved)
     pd.testing.assert_frame_equal(roc_curves(plain), roc_curves(moved))
     sites = np.arange(90) // 45
-    assert point(within(plain, sites), 90)[-1] == pytest.approx(point(within(moved, sites), 90)[-1])
+    assert headline_estimate(plain, Resampler(100), sites) == pytest.approx(
+        headline_estimate(moved, Resampler(100), sites)
+    )
 
 
 @pytest.mark.parametrize("other_folds", [FOLD, np.arange(90) // 30, np.zeros(90, int)])

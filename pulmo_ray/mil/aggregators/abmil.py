@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from pulmo_ray.mil.interface import Aggregator, Lesson, Output
+from pulmo_ray.mil.interface import Aggregator, Output, Target
 from pulmo_ray.mil.layers import HIDDEN, attention_scores, pool, projection
 
 
@@ -13,7 +13,7 @@ class Abmil(Aggregator):
         self.attention = attention_scores()
         self.classifier = nn.Sequential(nn.Linear(HIDDEN, outputs))
 
-    def forward(self, tiles: Tensor, cells: Tensor | None = None, lesson: Lesson | None = None) -> Output:
+    def forward(self, tiles: Tensor, cells: Tensor | None = None, target: Target | None = None) -> Output:
         hidden = self.feature(tiles)
         attention, pooled = pool(self.attention(hidden), hidden)
         return Output(self.classifier(pooled[0]), attention[0])

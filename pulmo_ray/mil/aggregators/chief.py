@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pulmo_ray.base.checkpoints import load_strictly, read_checkpoint
-from pulmo_ray.mil.interface import Aggregator, Lesson, Output
+from pulmo_ray.mil.interface import Aggregator, Output, Target
 from pulmo_ray.mil.layers import HIDDEN, GatedScores, pool, projection
 
 _ORGANS, _LUNG = 19, 6
@@ -27,7 +27,7 @@ class Chief(Aggregator):
         state = {key: value for key, value in read_checkpoint(path).items() if not key.startswith(old_heads)}
         load_strictly(self, state | self.head.state_dict(prefix="head."), f"{path} is not CHIEF's slide encoder")
 
-    def forward(self, tiles: Tensor, cells: Tensor | None = None, lesson: Lesson | None = None) -> Output:
+    def forward(self, tiles: Tensor, cells: Tensor | None = None, target: Target | None = None) -> Output:
         hidden = self.attention_net[:3](tiles)
         attention, pooled = pool(self.attention_net[3](hidden), hidden)
         return Output(self.head(pooled[0] + self.text_to_vision(self.organ_embedding[_LUNG])), attention[0])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from pulmo_ray.mil.interface import Aggregator, Lesson, Output
+from pulmo_ray.mil.interface import Aggregator, Output, Target
 from pulmo_ray.mil.layers import HIDDEN, GatedScores, pool, projection
 
 _INSTANCE_WEIGHT = 0.3 / 0.7
@@ -21,16 +21,16 @@ class ClamSingle(Aggregator):
         self.classifier = nn.Linear(HIDDEN, outputs)
         self.instance_classifiers = nn.ModuleList(nn.Linear(HIDDEN, 2) for _ in range(outputs))
 
-    def forward(self, tiles: Tensor, cells: Tensor | None = None, lesson: Lesson | None = None) -> Output:
+    def forward(self, tiles: Tensor, cells: Tensor | None = None, target: Target | None = None) -> Output:
         hidden = self.feature(tiles)
         attention, pooled = pool(self.attention(hidden), hidden)
         # With a map for each class, row c of the classifier reads the mean under map c.
         logits = self.classifier(pooled).expand(self.classifier.out_features, -1).diagonal()
         attention = attention.expand(len(logits), -1)
-        if lesson is None or lesson.label is None:
+        if target is None or target.label is None:
             return Output(logits, attention[logits.argmax()])
         return Output(
-            logits, attention[lesson.label], _INSTANCE_WEIGHT * self._instance_loss(hidden, attention, lesson.label)
+            logits, attention[target.label], _INSTANCE_WEIGHT * self._instance_loss(hidden, attention, target.label)
         )
 
     def _instance_loss(self, hidden: Tensor, attention: Tensor, label: int) -> Tensor:

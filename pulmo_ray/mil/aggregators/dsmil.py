@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from pulmo_ray.mil.interface import Aggregator, Lesson, Output
+from pulmo_ray.mil.interface import Aggregator, Output, Target
 from pulmo_ray.mil.layers import pool
 
 
@@ -13,9 +13,9 @@ class Dsmil(Aggregator):
         self.query = nn.Sequential(nn.Linear(width, 128), nn.ReLU(), nn.Linear(128, 128), nn.Tanh())
         self.classifier = nn.Linear(outputs * width, outputs)
 
-    def forward(self, tiles: Tensor, cells: Tensor | None = None, lesson: Lesson | None = None) -> Output:
+    def forward(self, tiles: Tensor, cells: Tensor | None = None, target: Target | None = None) -> Output:
         best, critical = self.instance(tiles).max(dim=0)  # Each class's critical tile.
         queries = self.query(tiles)
         attention, pooled = pool(queries @ queries[critical].T / 128**0.5, tiles)
         logits = self.classifier(pooled.flatten())
-        return Output(logits, attention[logits.argmax()], lesson.loss(best) if lesson else 0.0)
+        return Output(logits, attention[logits.argmax()], target.loss(best) if target else 0.0)

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from pulmo_ray.base.checkpoints import load_strictly, read_checkpoint
-from pulmo_ray.mil.interface import Aggregator, Lesson, Output
+from pulmo_ray.mil.interface import Aggregator, Output, Target
 
 BRANCHES = ((1024, 1), (5792, 2), (32768, 4), (185363, 8), (1048576, 16))
 HEADS, MAX_TILES = 16, 160_000
@@ -95,7 +95,7 @@ class GigaPath(Aggregator):
         state = {key.removeprefix("encoder."): value for key, value in read_checkpoint(path, "model").items()}
         load_strictly(self, state | self.head.state_dict(prefix="head."), f"{path} is not GigaPath's slide encoder")
 
-    def forward(self, tiles: Tensor, cells: Tensor | None = None, lesson: Lesson | None = None) -> Output:
+    def forward(self, tiles: Tensor, cells: Tensor | None = None, target: Target | None = None) -> Output:
         assert cells is not None
         rows = torch.linspace(0, len(tiles) - 1, min(len(tiles), MAX_TILES), dtype=torch.float64).round().long()
         rows = rows.to(tiles.device)

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from pulmo_ray.mil.interface import Aggregator, Lesson, Output
+from pulmo_ray.mil.interface import Aggregator, Output, Target
 from pulmo_ray.mil.layers import HIDDEN, attention_scores, pool, projection
 from pulmo_ray.mil.mamba import Mamba
 
@@ -70,8 +70,8 @@ class Hila(Aggregator):
     def finish(self) -> None:
         self.teacher = self.heads = None
 
-    def forward(self, tiles: Tensor, cells: Tensor | None = None, lesson: Lesson | None = None) -> Output:
-        if lesson is None or self.teacher is None:
+    def forward(self, tiles: Tensor, cells: Tensor | None = None, target: Target | None = None) -> Output:
+        if target is None or self.teacher is None:
             attention, pooled = self.online_encoder(self.patch_to_emb(tiles))
             return Output(self.predictor(pooled), attention)
         with torch.no_grad():

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from pulmo_ray.mil.interface import Aggregator, Lesson, Output
+from pulmo_ray.mil.interface import Aggregator, Output, Target
 from pulmo_ray.mil.layers import HIDDEN, attention_scores, pool, projection
 from pulmo_ray.mil.mamba import Mamba
 
@@ -17,7 +17,7 @@ class MambaMil(Aggregator):
         self.norm, self.attention = nn.LayerNorm(HIDDEN), attention_scores()
         self.classifier = nn.Linear(HIDDEN, outputs)
 
-    def forward(self, tiles: Tensor, cells: Tensor | None = None, lesson: Lesson | None = None) -> Output:
+    def forward(self, tiles: Tensor, cells: Tensor | None = None, target: Target | None = None) -> Output:
         hidden = self.feature(tiles)
         for layer in self.layers:
             hidden = hidden + layer(hidden)

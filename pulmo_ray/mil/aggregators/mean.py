@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from pulmo_ray.mil.interface import Aggregator, Lesson, Output
+from pulmo_ray.mil.interface import Aggregator, Output, Target
 
 
 class Mean(Aggregator):
@@ -10,5 +10,5 @@ class Mean(Aggregator):
         super().__init__()
         self.classifier = nn.Linear(width, outputs)
 
-    def forward(self, tiles: Tensor, cells: Tensor | None = None, lesson: Lesson | None = None) -> Output:
+    def forward(self, tiles: Tensor, cells: Tensor | None = None, target: Target | None = None) -> Output:
         return Output(self.classifier(tiles.mean(dim=0)))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pulmo_ray.mil.interface import Aggregator, Lesson, Output
+from pulmo_ray.mil.interface import Aggregator, Output, Target
 from pulmo_ray.mil.layers import HIDDEN, Dropout
 
 _HEADS, _LANDMARKS, _TAPS = 8, 256, 33
@@ -87,7 +87,7 @@ class TransMil(Aggregator):
         self.layer1, self.position, self.layer2 = NystromLayer(), Ppeg(), NystromLayer()
         self.norm, self.classifier = nn.LayerNorm(HIDDEN), nn.Linear(HIDDEN, outputs)
 
-    def forward(self, tiles: Tensor, cells: Tensor | None = None, lesson: Lesson | None = None) -> Output:
+    def forward(self, tiles: Tensor, cells: Tensor | None = None, target: Target | None = None) -> Output:
         count, hidden = len(tiles), self.feature(tiles)
         square = torch.arange((math.isqrt(count - 1) + 1) ** 2, device=tiles.device) % count
         x, _ = self.layer1(torch.cat([self.cls_token, hidden, hidden[: len(square) - count]]))

@@ -10,22 +10,22 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.cache import cache_home
-from pulmo_ray.base.errors import CRASHED, many, some
+from pulmo_ray.base.errors import CRASHED, format_list, pluralize
 from pulmo_ray.base.manifest import Output, output_folder
 from pulmo_ray.base.outcome import Outcome, none_usable, summary
+from pulmo_ray.base.progress import progress_bar
 from pulmo_ray.base.records import INKED
 from pulmo_ray.cohort.findings import LabelCheck
 from pulmo_ray.config.slides import CheckConfig
 from pulmo_ray.pipelines.check.workers import Look, look_at
 from pulmo_ray.pipelines.runtime.nodes import find_workers
 from pulmo_ray.pipelines.runtime.paths import require_visible
-from pulmo_ray.pipelines.runtime.progress import progress_bar
 from pulmo_ray.pipelines.runtime.resources import readers_alone
 from pulmo_ray.pipelines.runtime.session import ray_session
 from pulmo_ray.pipelines.runtime.stream import stream
 from pulmo_ray.report.page import Picture, Section, page_files, write_page
 from pulmo_ray.slides.outliers import score_outliers
-from pulmo_ray.slides.preview import edited_masks
+from pulmo_ray.slides.preview import edited_masks, names_own_masks
 from pulmo_ray.slides.sources import MAX_READERS, Source, collisions, describe_collision, find_slides, with_masks
 
 _COLUMNS = [
@@ -46,11 +46,6 @@ def run(config: CheckConfig) -> Outcome:
     return check(config, sources, notes)
 
 
-def names_own_masks(masks: str | None, out: str) -> bool:
-    """Whether --masks is the folder that the check in `out` writes. Its edited masks are used anyway."""
-    return masks is not None and storage.identity(masks) == storage.identity(storage.join(out, "masks"))
-
-
 def check(config: CheckConfig, sources: list[Source], notes: list[str]) -> Outcome:
     labels = LabelCheck(config.labels, config, [source.slide_id for source in sources]) if config.labels else None
     with output_folder(config.out, "check", ["slides.csv", "findings.csv", *page_files()]) as output:
@@ -62,7 +57,7 @@ def check(config: CheckConfig, sources: list[Source], notes: list[str]) -> Outco
         output.reserve(f"masks/{name}.png" for name in names.values() if name not in edited)
         output.reserve(f"previews/{name}.jpg" for name in names.values())
         if used := sorted(edited.keys() & set(names.values())):
-            notes = [*notes, f"Used the edited masks of {some(used)}, and left them as they are."]
+            notes = [*notes, f"Used the edited masks of {format_list(used)}, and left them as they are."]
         outcome = _check(config, names, edited.keys(), labels, notes, output)
     if not outcome.table["tissue"].notna().any():
         raise none_usable(outcome.failures, output.path("slides.csv"))
@@ -102,7 +97,7 @@ def _check(
     listing = output.write_csv("slides.csv", table)
     output.write_csv("findings.csv", findings)
     states = ", ".join(f"{count:,} {status}" for status, count in table["status"].value_counts().items())
-    lead = f"{many(len(table), 'slide')}: {states}; {table['tiles'].sum():,} tiles."
+    lead = f"{pluralize(len(table), 'slide')}: {states}; {table['tiles'].sum():,} tiles."
     legend = "Outliers come first. Green outlines tissue, and yellow marks ink. previews/ has every slide, larger."
     sections = [
         Section("Findings", "" if found else "None.", findings if found else None),
@@ -112,7 +107,7 @@ def _check(
     page = write_page(output, "Slide check", [lead], [], sections)
     failures = [text for kind, text in found if kind in ("failed", "collision")]
     remarks = [text for kind, text in found if kind not in ("failed", "collision")]
-    more = [f"and {len(remarks) - _PRINTED_FINDINGS} more findings"] * (len(remarks) > _PRINTED_FINDINGS)
+    more = [f"and {len(remarks) - _PRINTED_FINDINGS} more findings"] if len(remarks) > _PRINTED_FINDINGS else []
     lines = [lead, *remarks[:_PRINTED_FINDINGS], *more]
     return Outcome(summary(lines, slides=listing, report=page), table, failures)
 
@@ -165,12 +160,12 @@ def _findings(table: pd.DataFrame, sources: list[Source]) -> Iterator[tuple[str,
     for group in collisions(sources):
         yield "collision", describe_collision(group)
     for _, group in table[table["fingerprint"].duplicated(keep=False)].groupby("fingerprint"):
-        yield "duplicate", f"Duplicate files, with the same content: {some(group['path'], 10)}."
+        yield "duplicate", f"Duplicate files, with the same content: {format_list(group['path'], 10)}."
     for row in table[table["reason"] != ""].itertuples():
         yield "damaged" if row.status == "ok" else row.status, f"{row.slide_id}: {row.reason}"
     if len(inked := table[table["ink"] >= INKED]):
-        yield "ink", f"Pen marks, which can reveal a label: {some(inked['slide_id'])}."
+        yield "ink", f"Pen marks, which can reveal a label: {format_list(inked['slide_id'])}."
     ranked = table.sort_values("outlier_score", ascending=False, kind="stable")
     for reason in ("blurred", "unusual colour", "pale", "dark", "little tissue"):
         if len(odd := ranked[ranked["outlier"].str.contains(reason)]):
-            yield "outlier", f"{reason.capitalize()}, beside the other slides: {some(odd['slide_id'], 10)}."
+            yield "outlier", f"{reason.capitalize()}, beside the other slides: {format_list(odd['slide_id'], 10)}."

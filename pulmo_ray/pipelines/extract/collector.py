@@ -7,20 +7,20 @@ from dataclasses import replace
 from typing import Any, Self
 
 from pulmo_ray.base.errors import PulmoError, SlideError
-from pulmo_ray.base.pace import Pace
+from pulmo_ray.base.progress import progress_bar
+from pulmo_ray.base.throttle import SaveThrottle
 from pulmo_ray.features.assembly import Assembly
 from pulmo_ray.features.ledger import REDONE, Entry, Ledger
 from pulmo_ray.features.slide_table import save_all
-from pulmo_ray.pipelines.extract.plan import Job, attempt_of
+from pulmo_ray.pipelines.extract.plan import SlideJob, attempt_of
 from pulmo_ray.pipelines.extract.workers import Message
-from pulmo_ray.pipelines.runtime.progress import progress_bar
 
 _WRITERS = 4
 _SAVE_EVERY_S = 5
 
 
 class Collector:
-    def __init__(self, jobs: list[Job], ledgers: dict[str, Ledger]) -> None:
+    def __init__(self, jobs: list[SlideJob], ledgers: dict[str, Ledger]) -> None:
         self.encoded = self._ended = 0
         self.seconds: dict[str, Counter[str]] = defaultdict(Counter)
         self._jobs = {job.source.slide_id: job for job in jobs}
@@ -30,7 +30,7 @@ class Collector:
         self._assemblies: dict[tuple[str, str], Assembly] = {}
         self._writers = ThreadPoolExecutor(_WRITERS)
         self._writes: deque[Future[None]] = deque()
-        self._pace = Pace(_SAVE_EVERY_S)
+        self._pace = SaveThrottle(_SAVE_EVERY_S)
         self._bar = progress_bar("extract", "tiles")
         # The tiles of slides that no reader has opened yet are estimated from their bytes.
         self._unseen_bytes = sum(job.source.size * len(job.known) for job in jobs)
@@ -46,7 +46,7 @@ class Collector:
             self._save()
             self._wait_for_writes(0)
 
-    def unfinished(self) -> list[Job]:
+    def unfinished(self) -> list[SlideJob]:
         jobs = [
             replace(job, known={name: origin for name, origin in job.known.items() if (slide_id, name) in self._open})
             for slide_id, job in self._jobs.items()

@@ -5,14 +5,14 @@ import time
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.errors import many, some
+from pulmo_ray.base.errors import format_list, pluralize
 from pulmo_ray.base.outcome import Outcome, failures_of, none_usable, summary
 from pulmo_ray.config.slides import ExtractConfig
-from pulmo_ray.encoders.resolve import resolve_encoders
+from pulmo_ray.encoders.resolve import recipe_of, resolve_encoders
 from pulmo_ray.features.ledger import KEPT, REDONE
 from pulmo_ray.features.slide_table import open_for_writing, slide_table, tally
 from pulmo_ray.features.store import Store
-from pulmo_ray.pipelines.extract.extraction import Extraction, recipe_of
+from pulmo_ray.pipelines.extract.extraction import Extraction
 from pulmo_ray.slides.sources import Source, find_slides, require_distinct
 
 _PRINTED = 10
@@ -48,7 +48,7 @@ def extract(config: ExtractConfig, sources: list[Source], notes: list[str]) -> O
         f"{row.slide_id}: {row.reason}." for row in remarked.drop_duplicates("slide_id").head(_PRINTED).itertuples()
     ]
     if dropped := table.groupby("slide_id")["dropped_tiles"].max().sum():
-        notes.append(f"Dropped {many(dropped, 'damaged tile')}.")
+        notes.append(f"Dropped {pluralize(dropped, 'damaged tile')}.")
     seconds = time.perf_counter() - started
     work = f"Encoded {encoded:,} tiles in {seconds:.0f} s ({encoded / seconds:,.0f} tiles/s)."
     lines += [*notes, work if encoded else "Nothing new to encode."]
@@ -64,7 +64,8 @@ def _upgrade_notes(rows: pd.DataFrame) -> list[str]:
     }
     slides = {outcome: rows.loc[chosen, "slide_id"].unique() for outcome, chosen in outcomes.items()}
     return [
-        f"With the new tissue finder, {many(len(ids), 'slide is', 'slides are')} {outcome}: {some(ids, _PRINTED)}."
+        f"With the new tissue finder, {pluralize(len(ids), 'slide is', 'slides are')} {outcome}: "
+        f"{format_list(ids, _PRINTED)}."
         for outcome, ids in slides.items()
         if len(ids)
     ]

@@ -9,6 +9,7 @@ from typing import Any
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import CRASHED
+from pulmo_ray.base.executor import Workers
 from pulmo_ray.base.records import Recipe
 from pulmo_ray.config.slides import EncodeOptions
 from pulmo_ray.encoders.resolve import Encoder
@@ -17,36 +18,22 @@ from pulmo_ray.features.provenance import Provenance, write_provenance
 from pulmo_ray.features.slide_table import save_all
 from pulmo_ray.features.store import Store
 from pulmo_ray.pipelines.extract.collector import Collector
-from pulmo_ray.pipelines.extract.plan import Job, divide, plan_jobs, with_footprints
+from pulmo_ray.pipelines.extract.plan import SlideJob, divide, plan_jobs, with_footprints
 from pulmo_ray.pipelines.extract.workers import EncodeTiles, Message, read_job, warm_reader
-from pulmo_ray.pipelines.runtime.nodes import Workers, find_workers
+from pulmo_ray.pipelines.runtime.nodes import find_workers
 from pulmo_ray.pipelines.runtime.paths import require_visible
 from pulmo_ray.pipelines.runtime.resources import Layout, plan_layout
 from pulmo_ray.pipelines.runtime.session import ray_session
-from pulmo_ray.pipelines.runtime.shipping import Shipment
+from pulmo_ray.pipelines.runtime.shared_weights import SharedWeights
 from pulmo_ray.pipelines.runtime.stream import stream
-from pulmo_ray.pipelines.runtime.warm import WarmPool
+from pulmo_ray.pipelines.runtime.warm import warm_pool
 from pulmo_ray.slides.sources import MAX_READERS, Source
 
 # Tiles to a message: about a second of a CPU's work, or several batches of a GPU's.
 MESSAGE_TILES = {"cpu": 64, "cuda": 512}
 # Compiling takes up to a minute, which this many bytes of slides to each encoder repay.
 _COMPILE_FROM_BYTES = {"cpu": 500e6, "cuda": 20e9}
-Streamer = Callable[[Callable[[], Sequence[Job]]], Iterator[Message]]
-
-
-def recipe_of(encoder: Encoder, options: EncodeOptions) -> Recipe:
-    spec = encoder.spec
-    return Recipe(
-        encoder=spec.name,
-        weights=encoder.digest,
-        transform=spec.transform,
-        pooling=spec.pooling,
-        tiling=options.tiling,
-        tile_um=options.field_of_view(spec.tile_um),
-        tissue=options.tissue,
-        pretrained=encoder.seen is not None,
-    )
+Streamer = Callable[[Callable[[], Sequence[SlideJob]]], Iterator[Message]]
 
 
 class Extraction:
@@ -90,14 +77,14 @@ class Extraction:
         fixed = Workers(workers.device, workers.nodes)
         # Small messages, so that no encoder waits long for another at the end of a slide.
         read, layout, encode = self._stages(list(self.encoders), fixed, 10**8 * workers.cpus, False, 4)
-        with WarmPool(partial(warm_reader, read), layout, encode) as pool:
+        with warm_pool(partial(warm_reader, read), layout, encode) as pool:
             self._warm = pool.stream, layout.readers or 1
             try:
                 yield
             finally:
                 self._warm = None
 
-    def _cold(self, jobs: list[Job], slide_bytes: int) -> tuple[Streamer, int]:
+    def _cold(self, jobs: list[SlideJob], slide_bytes: int) -> tuple[Streamer, int]:
         """`slide_bytes` counts finished slides too: a resumed run must compute as the first did, to the last bit."""
         workers = find_workers(self.options.device)
         require_visible(file for job in jobs for file in job.source.files)
@@ -114,8 +101,8 @@ class Extraction:
     ) -> tuple[Any, Layout, Any]:
         options, encoders = self.options, {name: self.encoders[name] for name in names}
         files = {encoder.digest: encoder.files for encoder in encoders.values()}
-        shipments = {digest: Shipment.of(paths, digest) for digest, paths in files.items()}
-        layout = plan_layout(workers, sum(shipment.size for shipment in shipments.values()), slide_bytes, remote)
+        shared_weights = {digest: SharedWeights.of(paths, digest) for digest, paths in files.items()}
+        layout = plan_layout(workers, sum(shipment.size for shipment in shared_weights.values()), slide_bytes, remote)
         is_long = slide_bytes / (layout.encoders or max(workers.gpus, 1)) > _COMPILE_FROM_BYTES[layout.device]
         compile = "off" if options.compile == "auto" and not is_long else options.compile
         read = partial(
@@ -125,4 +112,4 @@ class Extraction:
             cache_gb=options.cache_gb,
             exact=options.precision == "fp32",
         )
-        return read, layout, partial(EncodeTiles, encoders, shipments, layout, options.precision, compile)
+        return read, layout, partial(EncodeTiles, encoders, shared_weights, layout, options.precision, compile)

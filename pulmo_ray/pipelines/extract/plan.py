@@ -14,7 +14,7 @@ _MIN_PART_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
-class Job:
+class SlideJob:
     """`known` has the encoders to run, each with the origin of the shard that it has already, if any.
 
     `footprints` has the tiles of those shards that an earlier tissue finder chose.
@@ -30,7 +30,7 @@ def attempt_of(source: Source) -> Attempt:
     return Attempt(path=source.url, bytes=source.size, stamp=source.stamp)
 
 
-def plan_jobs(sources: list[Source], ledgers: dict[str, Ledger], precision: str) -> list[Job]:
+def plan_jobs(sources: list[Source], ledgers: dict[str, Ledger], precision: str) -> list[SlideJob]:
     jobs = []
     for source in sources:
         attempt = attempt_of(source)
@@ -44,11 +44,11 @@ def plan_jobs(sources: list[Source], ledgers: dict[str, Ledger], precision: str)
             elif not ledger.has_settled(source.slide_id, attempt):
                 known[name] = entry.shard.origin if entry.shard else None
         if known:
-            jobs.append(Job(source, known))
+            jobs.append(SlideJob(source, known))
     return jobs
 
 
-def with_footprints(job: Job, ledgers: dict[str, Ledger]) -> Job:
+def with_footprints(job: SlideJob, ledgers: dict[str, Ledger]) -> SlideJob:
     """Add the tiles that an earlier tissue finder chose, so that a reader can tell whether they still serve."""
     slide_id, known, footprints = job.source.slide_id, dict(job.known), {}
     for name in job.known:
@@ -62,7 +62,7 @@ def with_footprints(job: Job, ledgers: dict[str, Ledger]) -> Job:
     return replace(job, known=known, footprints=footprints)
 
 
-def divide(jobs: list[Job], readers: int) -> list[Job]:
+def divide(jobs: list[SlideJob], readers: int) -> list[SlideJob]:
     """Largest first, so that the run does not end on a long one. A slide over one reader's share is split."""
     share = max(sum(job.source.size for job in jobs) / max(readers, 1), _MIN_PART_BYTES)
     parts = []

@@ -15,9 +15,9 @@ from pulmo_ray.base.records import Origin, Recipe, ShardInfo
 from pulmo_ray.encoders.resolve import Encoder
 from pulmo_ray.features.assembly import Piece
 from pulmo_ray.features.ledger import KEPT, Entry
-from pulmo_ray.pipelines.extract.plan import Job
+from pulmo_ray.pipelines.extract.plan import SlideJob
 from pulmo_ray.pipelines.runtime.resources import Layout
-from pulmo_ray.pipelines.runtime.shipping import Shipment
+from pulmo_ray.pipelines.runtime.shared_weights import SharedWeights
 
 if TYPE_CHECKING:
     from pulmo_ray.slides.opened import OpenedSlide
@@ -41,7 +41,7 @@ class Message:
 
 
 def read_job(
-    job: Job, recipes: dict[str, Recipe], batch: int, cache_gb: float, exact: bool = False
+    job: SlideJob, recipes: dict[str, Recipe], batch: int, cache_gb: float, exact: bool = False
 ) -> Iterator[Message]:
     from pulmo_ray.base.devices import prepare_process
     from pulmo_ray.slides.opened import opened
@@ -65,7 +65,7 @@ def read_job(
         yield Message(job.source.slide_id, dict.fromkeys(wanted, verdict))
 
 
-def warm_reader(read: Callable[[Job], Iterator[Message]]) -> Callable[[Job], Iterator[Message]]:
+def warm_reader(read: Callable[[SlideJob], Iterator[Message]]) -> Callable[[SlideJob], Iterator[Message]]:
     """Import now what the first slide would wait for."""
     importlib.import_module("pulmo_ray.slides.tiles")
     importlib.import_module("pulmo_ray.slides.opened")
@@ -73,7 +73,7 @@ def warm_reader(read: Callable[[Job], Iterator[Message]]) -> Callable[[Job], Ite
 
 
 def _read_slide(
-    opened: "OpenedSlide", job: Job, recipes: dict[str, Recipe], batch: int, exact: bool
+    opened: "OpenedSlide", job: SlideJob, recipes: dict[str, Recipe], batch: int, exact: bool
 ) -> Iterator[Message]:
     from pulmo_ray.slides.grid import tile_geometry
     from pulmo_ray.slides.tiles import read_tiles
@@ -131,10 +131,15 @@ def _read_slide(
 
 
 class EncodeTiles:
-    """An actor that holds every encoder of the run. `shipments` are by the digest of the weights."""
+    """An actor that holds every encoder of the run. `shared_weights` are by the digest of the weights."""
 
     def __init__(
-        self, encoders: dict[str, Encoder], shipments: dict[str, Shipment], layout: Layout, precision: str, compile: str
+        self,
+        encoders: dict[str, Encoder],
+        shared_weights: dict[str, SharedWeights],
+        layout: Layout,
+        precision: str,
+        compile: str,
     ) -> None:
         from pulmo_ray.base.devices import prepare_process
         from pulmo_ray.encoders.embedder import Embedder
@@ -143,7 +148,7 @@ class EncodeTiles:
         self._weights, loaded = ExitStack(), {}
         for encoder in encoders.values():
             if encoder.spec.name not in loaded:
-                here = replace(encoder, files=self._weights.enter_context(shipments[encoder.digest].received()))
+                here = replace(encoder, files=self._weights.enter_context(shared_weights[encoder.digest].received()))
                 loaded[encoder.spec.name] = Embedder(here, layout.device, precision, compile)
         self._embedders = {name: loaded[encoder.spec.name] for name, encoder in encoders.items()}
 

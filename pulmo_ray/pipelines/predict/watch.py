@@ -15,17 +15,17 @@ from pulmo_ray.base.errors import InputError, OutageError
 from pulmo_ray.base.manifest import Output
 from pulmo_ray.base.outcome import Outcome, say
 from pulmo_ray.config.predict import PredictConfig
-from pulmo_ray.pipelines.predict.answers import Answers
-from pulmo_ray.pipelines.predict.models import Frozen
-from pulmo_ray.pipelines.predict.results import describe, prediction_table, write_results
-from pulmo_ray.pipelines.predict.samples import single_slides
-from pulmo_ray.pipelines.predict.supply import FromSlides
-from pulmo_ray.pipelines.predict.workers import Scorer, passed_on
+from pulmo_ray.inference.cache import PredictionCache
+from pulmo_ray.inference.models import TrainedModel
+from pulmo_ray.inference.results import prediction_table, write_predictions
+from pulmo_ray.inference.samples import single_slides
+from pulmo_ray.inference.scoring import Scorer, passed_on
+from pulmo_ray.pipelines.predict.from_slides import FromSlides
 from pulmo_ray.pipelines.runtime.nodes import find_workers
 from pulmo_ray.pipelines.runtime.paths import require_shared
 from pulmo_ray.pipelines.runtime.resources import Layout
-from pulmo_ray.pipelines.runtime.session import ray_session
-from pulmo_ray.pipelines.runtime.warm import WarmPool
+from pulmo_ray.pipelines.runtime.session import put_shared, ray_session
+from pulmo_ray.pipelines.runtime.warm import InProcessPool, WarmPool, warm_pool
 from pulmo_ray.slides.sources import NoSlides, Source, list_slides, require_usable_id
 
 _POLL_S, _REMOTE_POLL_S, _OUTAGE_S = 0.2, 2.0, 10.0
@@ -41,18 +41,18 @@ class _Sighting:
 
 
 class _Watcher:
-    def __init__(self, slides: FromSlides, answers: Answers, scorers: WarmPool) -> None:
-        self.slides, self.answers, self.scorers, self.config = slides, answers, scorers, answers.config
+    def __init__(self, slides: FromSlides, cache: PredictionCache, scorers: WarmPool | InProcessPool) -> None:
+        self.slides, self.cache, self.scorers, self.config = slides, cache, scorers, cache.config
         self.sightings: dict[str, _Sighting] = {}
         self._refused: dict[str, _Sighting] = {}
         # Earlier slides keep their rows, also once their files are gone. If the models have changed, they are
         # answered anew from their features.
-        slides.supply(list({name for found in answers.found.values() for name in found}))
-        if answers.ask(self._samples()):
-            answers.collect(scorers.stream)
+        slides.add_to_indexes(list({name for found in cache.found.values() for name in found}))
+        if cache.ask(self._samples()):
+            cache.collect(scorers.stream)
 
     def _samples(self) -> dict[str, pd.DataFrame]:
-        return {model: single_slides(supply.files) for model, supply in self.answers.supplies.items()}
+        return {model: single_slides(index.files) for model, index in self.cache.indexes.items()}
 
     def look(self) -> None:
         try:
@@ -69,7 +69,7 @@ class _Watcher:
                 known = _Sighting(source, time.monotonic())
             self.sightings[source.url] = known
         for url in [url for url, sighting in self._refused.items() if self.sightings.get(url) is not sighting]:
-            del self._refused[url], self.answers.failures[url]
+            del self._refused[url], self.cache.failures[url]
 
     def step(self) -> bool:
         """Do one piece of work, if there is any. An answer goes before another extraction."""
@@ -86,7 +86,7 @@ class _Watcher:
             require_usable_id(source)
             encoded = self.slides.extraction.run([source])
         except InputError as error:
-            sighting.is_handled, self.answers.failures[source.url] = True, str(error)
+            sighting.is_handled, self.cache.failures[source.url] = True, str(error)
             self._refused[source.url] = sighting
             say(f"failed: {error}")
             self.publish()
@@ -95,38 +95,38 @@ class _Watcher:
         return bool(encoded)
 
     def _answer(self, sightings: list[_Sighting]) -> None:
-        answers, names = self.answers, [sighting.source.slide_id for sighting in sightings]
-        self.slides.supply(names)
+        cache, names = self.cache, [sighting.source.slide_id for sighting in sightings]
+        self.slides.add_to_indexes(names)
         for name in names:
-            answers.failures.pop(name, None)
-            answers.seconds[name] |= self.slides.extraction.seconds.pop(name, {})
-        samples = {model: single_slides(s.files.keys() & names) for model, s in answers.supplies.items()}
-        if fresh := answers.ask(samples):
+            cache.failures.pop(name, None)
+            cache.seconds[name] |= self.slides.extraction.seconds.pop(name, {})
+        samples = {model: single_slides(s.files.keys() & names) for model, s in cache.indexes.items()}
+        if fresh := cache.ask(samples):
             try:
-                answers.collect(self.scorers.stream)
+                cache.collect(self.scorers.stream)
             except InputError as error:
-                answers.failures |= dict.fromkeys(fresh, str(error))
+                cache.failures |= dict.fromkeys(fresh, str(error))
         self.publish()
         for sighting in sightings:
             sighting.is_handled = True
-        for name, model in answers.models.items():
-            rows = prediction_table(model, samples[name][samples[name]["sample_id"].isin(fresh)], answers)
+        for name, model in cache.models.items():
+            rows = prediction_table(model, samples[name][samples[name]["sample_id"].isin(fresh)], cache)
             for row in rows.to_dict("records"):
-                print(": ".join(filter(None, [row["sample_id"], name, describe(row)])), flush=True)
+                print(": ".join(filter(None, [row["sample_id"], name, model.task.describe_row(row)])), flush=True)
         for name in names:
-            reasons = {s.entries[name].reason for s in answers.supplies.values() if name not in s.files}
-            for reason in filter(None, [*reasons, answers.failures.get(name)]):
+            reasons = {s.entries[name].reason for s in cache.indexes.values() if name not in s.files}
+            for reason in filter(None, [*reasons, cache.failures.get(name)]):
                 print(f"{name}: no prediction: {reason}", flush=True)
 
     def publish(self) -> Outcome:
-        return write_results(self.answers, self._samples(), [])
+        return write_predictions(self.cache, self._samples(), [])
 
     @property
     def is_idle(self) -> bool:
         return all(sighting.is_handled for sighting in self.sightings.values())
 
 
-def watch(models: list[Frozen], config: PredictConfig, output: Output) -> Outcome:
+def watch(models: list[TrainedModel], config: PredictConfig, output: Output) -> Outcome:
     with suppress(NoSlides):
         list_slides(config)
     slides, pause = FromSlides(models, config), _REMOTE_POLL_S if storage.is_remote(config.slides) else _POLL_S
@@ -134,9 +134,9 @@ def watch(models: list[Frozen], config: PredictConfig, output: Output) -> Outcom
         workers = find_workers(config.device)
         require_shared(config.out)
         # The encoders hold the GPUs whole, so the one bag at a time is scored on a CPU.
-        scorer, layout = Scorer.of(models, "cpu", config), Layout("cpu", 1, 1, 0, 0, 1, 0)
-        with WarmPool(lambda: passed_on, layout, scorer.warmed) as scorers, slides.extraction.kept_warm(workers):
-            watcher = _Watcher(slides, Answers(models, slides.supplies, config, output), scorers)
+        scorer, layout = Scorer.of(models, "cpu", config, put_shared), Layout("cpu", 1, 1, 0, 0, 1, 0)
+        with warm_pool(lambda: passed_on, layout, scorer.warmed) as scorers, slides.extraction.kept_warm(workers):
+            watcher = _Watcher(slides, PredictionCache(models, slides.indexes, config, output), scorers)
             watcher.publish()
             say(f"Watching {config.slides}. Press Ctrl-C to stop.")
             busy = time.monotonic()

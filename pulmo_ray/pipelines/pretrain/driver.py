@@ -6,8 +6,9 @@ from typing import Any
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.documents import Format, key_for, read_document, write_document
-from pulmo_ray.base.errors import InputError, many, some
+from pulmo_ray.base.documents import Format, read_document, write_document
+from pulmo_ray.base.errors import InputError, format_list, pluralize
+from pulmo_ray.base.format_1_keys import format_1_key
 from pulmo_ray.base.manifest import Output, output_folder
 from pulmo_ray.base.outcome import Outcome, failures_of, say
 from pulmo_ray.base.tables import as_csv
@@ -18,12 +19,13 @@ from pulmo_ray.dino.corpus import Corpus
 from pulmo_ray.encoders.adapters import CONFIG, RECORD, WEIGHTS, read_record, write_adapter
 from pulmo_ray.encoders.resolve import Encoder, resolve_encoders
 from pulmo_ray.pipelines.pretrain.cutting import Cut
-from pulmo_ray.pipelines.pretrain.tiles import Tiles, chosen_slides
+from pulmo_ray.pipelines.pretrain.tiles import Tiles
 from pulmo_ray.pipelines.pretrain.workers import CHECKPOINT, run_training
 from pulmo_ray.pipelines.runtime.nodes import find_workers
 from pulmo_ray.pipelines.runtime.paths import require_shared
 from pulmo_ray.pipelines.runtime.session import one_session, ray_session
 from pulmo_ray.slides.sources import Source
+from pulmo_ray.study.pretraining import chosen_slides
 
 FORMAT = Format(1)
 
@@ -51,37 +53,77 @@ def _pretrain(
     config: PretrainConfig, encoder: Encoder, sources: list[Source], barred: frozenset[str], output: Output
 ) -> Outcome:
     tiles = Tiles(sources, encoder.spec, config)
-    options = DinoOptions(**config.model_dump(include=set(DinoOptions.model_fields)))
-    settings = options.model_dump() | {"encoder": encoder.digest}
-    begun = _begun(config)
+    options, settings, begun = _dino_options(config), _settings(config, encoder), _begun(config.out)
     _require_same_run(settings, begun, config)
-    # A slide that failed stays out of a run that has begun: its tiles would change every batch.
-    tiles.cuts |= {url: Cut(url, slides) for url, slides in begun.get("failed", {}).items()}
+    tiles.keep_out(begun.get("failed", {}))
     tiles.require_a_batch()
     notes = []
     with one_session():
-        if tiles.unfinished():
-            with ray_session(config.address):
-                find_workers("cpu")
-                require_shared(tiles.folder)
-                tiles.cut()
+        _cut(tiles)
         tiles.require_a_batch()
-        cuts = [tiles.cuts[item.url] for item in tiles.items]
-        cuts = [cut for cut in cuts if not any(content in barred for _, _, content, _, _ in cut.slides)]
+        cuts = tiles.allowed(barred)
         table = _slide_table(cuts)
         used = table[table["status"] == "done"]
         if used["tiles"].sum() < config.batch:
             raise InputError(f"Without the slides of tested patients, {config.slides} has too few tiles for a batch.")
-        settings["slides"] = key_for(tiles.cutter, used[["fingerprint", "tiles"]].to_csv(index=False))
+        settings["slides"] = _content_key(tiles, barred)
         _require_same_run(settings, begun, config)
         output.write_csv("slides.csv", table)
         if not read_record(config.out):
             lost = {cut.url: cut.slides for cut in cuts if not cut.slides[0][2] and not cut.sizes}
             write_document(storage.join(config.out, "settings.json"), FORMAT, settings=settings, failed=lost)
             notes = _train(encoder, cuts, used, options, settings, config)
-    lead = f"{encoder.spec.name}: {config.steps:,} steps on {used['tiles'].sum():,} tiles of {many(len(used), 'file')}."
+    lead = (
+        f"{encoder.spec.name}: {config.steps:,} steps on {used['tiles'].sum():,} tiles of "
+        f"{pluralize(len(used), 'file')}."
+    )
     lines = [lead, *notes, f"Use it with --encoder {config.out}"]
     return Outcome("\n".join(lines), table, failures_of(table))
+
+
+def find_same_run(
+    config: PretrainConfig,
+    encoder: Encoder,
+    sources: list[Source],
+    barred: frozenset[str],
+    folders: list[str],
+    may_cut: bool,
+) -> str | None:
+    """Find the folder whose run has these settings, and slides of this content.
+
+    Files may have been touched or moved.
+    """
+    for folder in folders:
+        begun = _begun(folder)
+        if not begun or not _settings(config, encoder).items() <= begun["settings"].items():
+            continue
+        tiles = Tiles(sources, encoder.spec, config)
+        if may_cut:
+            _cut(tiles)
+        if not tiles.unfinished() and _content_key(tiles, barred) == begun["settings"].get("slides"):
+            return folder
+    return None
+
+
+def _dino_options(config: PretrainConfig) -> DinoOptions:
+    return DinoOptions(**config.model_dump(include=set(DinoOptions.model_fields)))
+
+
+def _settings(config: PretrainConfig, encoder: Encoder) -> dict[str, Any]:
+    return _dino_options(config).model_dump() | {"encoder": encoder.digest}
+
+
+def _cut(tiles: Tiles) -> None:
+    if tiles.unfinished():
+        with ray_session(tiles.config.address):
+            find_workers("cpu")
+            require_shared(tiles.folder)
+            tiles.cut()
+
+
+def _content_key(tiles: Tiles, barred: frozenset[str]) -> str:
+    used = _slide_table(tiles.allowed(barred)).query("status == 'done'")
+    return format_1_key(tiles.cutter, used[["fingerprint", "tiles"]].to_csv(index=False))
 
 
 def _slide_table(cuts: list[Cut]) -> pd.DataFrame:
@@ -91,18 +133,18 @@ def _slide_table(cuts: list[Cut]) -> pd.DataFrame:
     return table.assign(status=status)[["slide_id", "status", "tiles", "reason", "path", "fingerprint"]]
 
 
-def _begun(config: PretrainConfig) -> dict[str, Any]:
-    """What the folder says of a run that has a checkpoint or an adapter."""
-    if not (record := read_record(config.out)) and not storage.stat(storage.join(config.out, CHECKPOINT)):
+def _begun(out: str) -> dict[str, Any]:
+    """Read what the folder says of a run that has a checkpoint or an adapter."""
+    if not (record := read_record(out)) and not storage.stat(storage.join(out, CHECKPOINT)):
         return {}
-    stated = read_document(storage.join(config.out, "settings.json"), FORMAT) or {"settings": {}}
+    stated = read_document(storage.join(out, "settings.json"), FORMAT) or {"settings": {}}
     return stated | ({"settings": record.settings} if record else {})
 
 
 def _require_same_run(settings: dict[str, Any], begun: dict[str, Any], config: PretrainConfig) -> None:
     """Days of training are never overwritten because a flag changed."""
     if begun and (changed := [name for name, value in settings.items() if begun["settings"].get(name) != value]):
-        names = some("its slides or tiling" if name == "slides" else flag(name) for name in changed)
+        names = format_list("its slides or tiling" if name == "slides" else flag(name) for name in changed)
         raise InputError(
             f"{config.out} holds another run, which differs in {names}. Use another --out; "
             f"--tiles {config.tiles or storage.join(config.out, 'tiles')} keeps the tiles."

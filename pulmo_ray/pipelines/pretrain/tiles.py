@@ -1,35 +1,23 @@
-"""Which slides to pretrain on, and their tile shards, written once."""
+"""The tile shards to pretrain on, written once."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.documents import key_for
-from pulmo_ray.base.errors import CRASHED, InputError, SlideError, some
+from pulmo_ray.base.errors import CRASHED, InputError, SlideError, format_list
+from pulmo_ray.base.format_1_keys import format_1_key
 from pulmo_ray.base.names import PICTURE_SUFFIXES
-from pulmo_ray.base.tables import TABLE_SUFFIXES
-from pulmo_ray.cohort.exposure import excluded
+from pulmo_ray.base.progress import progress_bar
 from pulmo_ray.config.pretrain import PretrainConfig
 from pulmo_ray.encoders.catalogue import EncoderSpec
 from pulmo_ray.pipelines.pretrain.cutting import Cut, Cutter, Item
 from pulmo_ray.pipelines.runtime.paths import require_visible
-from pulmo_ray.pipelines.runtime.progress import progress_bar
 from pulmo_ray.pipelines.runtime.resources import readers_alone
 from pulmo_ray.pipelines.runtime.stream import stream
-from pulmo_ray.slides.sources import MAX_READERS, Source, find_slides
+from pulmo_ray.slides.sources import MAX_READERS, Source
 
 _GROUPED_PATCHES = 256
-
-
-def chosen_slides(config: PretrainConfig) -> tuple[list[Source], list[str]]:
-    """Those that --exclude leaves, and notes."""
-    sources, notes = find_slides(config)
-    if not config.exclude:
-        return sources, notes
-    manifest = config.slides if config.slides.lower().endswith(TABLE_SUFFIXES) else None
-    links = list(filter(None, [config.slide_table, manifest]))
-    left_out, remarks = excluded(config, config.exclude, links, [source.slide_id for source in sources])
-    return [source for source in sources if source.slide_id not in left_out], notes + remarks
 
 
 class Tiles:
@@ -53,11 +41,20 @@ class Tiles:
         self.cuts = {c.url: c for c in found if c and all(sizes.get(u) == s.sum() for u, s in c.shards.items())}
 
     def _item(self, sources: list[Source], is_patches: bool) -> Item:
-        key = key_for(self.cutter, is_patches, [(source.slide_id, source.stamp) for source in sources])
+        key = format_1_key(self.cutter, is_patches, [(source.slide_id, source.stamp) for source in sources])
         return Item(storage.join(self.folder, key[:32]), tuple(sources), is_patches)
 
     def unfinished(self) -> list[Item]:
         return [item for item in self.items if item.url not in self.cuts]
+
+    def keep_out(self, failed: dict[str, Any]) -> None:
+        """Keep the slides that failed out of a run that has begun, since their tiles would change every batch."""
+        self.cuts |= {url: Cut(url, slides) for url, slides in failed.items()}
+
+    def allowed(self, barred: frozenset[str]) -> list[Cut]:
+        """List the cuts in order, without any that has a slide whose fingerprint is `barred`."""
+        cuts = [self.cuts[item.url] for item in self.items]
+        return [cut for cut in cuts if not any(content in barred for _, _, content, _, _ in cut.slides)]
 
     def require_a_batch(self) -> None:
         """Opens slides here until there are enough, which is mostly the first."""
@@ -73,7 +70,7 @@ class Tiles:
         if count < self.config.batch:
             raise InputError(
                 f"{self.config.slides} gives {count:,} tiles, too few for one batch of {self.config.batch:,}. "
-                f"Lower --batch, or add slides.{f' These failed: {some(failures, 3)}.' * bool(failures)}"
+                f"Lower --batch, or add slides.{(f' These failed: {format_list(failures, 3)}.' if failures else '')}"
             )
 
     def cut(self) -> None:

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from pulmo_ray.base import storage
+from pulmo_ray.base.executor import Workers
+from pulmo_ray.base.progress import progress_bar
 from pulmo_ray.config.pretrain import DinoOptions, PretrainConfig
 from pulmo_ray.dino.corpus import Corpus
 from pulmo_ray.encoders.resolve import Encoder
-from pulmo_ray.pipelines.runtime.groups import run_group
-from pulmo_ray.pipelines.runtime.nodes import Workers, on_node
-from pulmo_ray.pipelines.runtime.progress import progress_bar
-from pulmo_ray.pipelines.runtime.shipping import Shipment
+from pulmo_ray.pipelines.runtime.groups import queue_to_driver, run_group
+from pulmo_ray.pipelines.runtime.shared_weights import SharedWeights
 from pulmo_ray.report.board import EVENTS, Board
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -20,11 +20,11 @@ _COMPILE_FROM_TILES = 100_000
 
 
 @dataclass(frozen=True)
-class Job:
+class PretrainingJob:
     """`news` takes lists of history's rows, and in the end the adapter's two files."""
 
     encoder: Encoder
-    weights: Shipment
+    weights: SharedWeights
     corpus: Corpus
     options: DinoOptions
     device: str
@@ -51,23 +51,18 @@ def run_training(
     encoder: Encoder, corpus: Corpus, options: DinoOptions, workers: Workers, config: PretrainConfig
 ) -> tuple[list[dict[str, float]], tuple[bytes, bytes]]:
     """The history, and the adapter's weights and config."""
-    from ray.util.queue import Queue
-
     is_long = workers.device == "cuda" and options.steps * options.batch >= _COMPILE_FROM_TILES * config.workers
-    news, checkpoint = Queue(actor_options=on_node()), storage.join(config.out, CHECKPOINT)
+    checkpoint = storage.join(config.out, CHECKPOINT)
     compile = config.compile == "on" or (config.compile == "auto" and is_long)
-    job = Job(
-        encoder, Shipment.of(encoder.files, encoder.digest), corpus, options, workers.device, compile, checkpoint, news
-    )
-    with ThreadPoolExecutor(1) as watcher:
+    weights = SharedWeights.of(encoder.files, encoder.digest)
+    with queue_to_driver() as news, ThreadPoolExecutor(1) as watcher:
+        job = PretrainingJob(encoder, weights, corpus, options, workers.device, compile, checkpoint, news)
         watched = watcher.submit(_follow, news, config)
         try:
             run_group(job, "Pretraining", config.workers, workers)
         finally:
             news.put(None)
-        history, files = watched.result()
-    news.shutdown(force=True)
-    return history, files
+        return watched.result()
 
 
 def _follow(news: Any, config: PretrainConfig) -> tuple[list[dict[str, float]], Any]:

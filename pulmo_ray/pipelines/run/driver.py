@@ -1,43 +1,50 @@
 """The stages of a study, in order."""
 
 import platform
+from functools import partial
 from importlib.metadata import version
 
 import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import Format
-from pulmo_ray.base.errors import InputError, some
+from pulmo_ray.base.errors import InputError, format_list, pluralize
 from pulmo_ray.base.manifest import Output, output_folder
 from pulmo_ray.base.outcome import Outcome, say, summary
-from pulmo_ray.cohort.cohort import blank_predictions
 from pulmo_ray.cohort.findings import LabelCheck
 from pulmo_ray.config.study import RunConfig
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.encoders.resolve import resolve_encoders
-from pulmo_ray.pipelines.evaluate import evaluation, figure_names
+from pulmo_ray.evaluation.evaluation import evaluate_predictions, figure_names
+from pulmo_ray.inference.cache import ANSWERS
+from pulmo_ray.inference.models import read_models
 from pulmo_ray.pipelines.extract.driver import extract
-from pulmo_ray.pipelines.predict.answers import ANSWERS
 from pulmo_ray.pipelines.predict.driver import STATE, predict, result_files
-from pulmo_ray.pipelines.predict.models import read_models
 from pulmo_ray.pipelines.run.dry_run import dry_run
-from pulmo_ray.pipelines.run.stages import earlier_check, pretraining_of, require_no_copies, run_check, run_pretraining
-from pulmo_ray.pipelines.run.study import SETTINGS, SUMMARY, Study, StudyTask, read_study
-from pulmo_ray.pipelines.run.survey import Survey, survey, weights_for
+from pulmo_ray.pipelines.run.stages import (
+    EXTERNAL,
+    earlier_check,
+    pretraining_of,
+    require_no_copies,
+    run_check,
+    run_pretraining,
+)
 from pulmo_ray.pipelines.runtime.session import one_session
-from pulmo_ray.pipelines.sweep.driver import sweep
+from pulmo_ray.pipelines.runtime.tasks import open_mapper
+from pulmo_ray.pipelines.sweep import sweep
 from pulmo_ray.report.methods import pretraining_text
 from pulmo_ray.report.page import page_files, write_page
 from pulmo_ray.report.study import StudyPage
+from pulmo_ray.study.plan import StudyPlan, plan_study, weights_for
+from pulmo_ray.study.study import SETTINGS, SUMMARY, Study, StudyTask, read_study
 
 FORMAT = Format(1)
-_EXTERNAL = "run (external cohort)"
 _RECORDED = ("pulmo-ray", "ray", "torch", "timm", "peft", "numpy", "scipy", "pandas", "pyarrow", "openslide-python")
 
 
 def run(config: RunConfig) -> Outcome:
     study = read_study(config)
-    found = survey(study)
+    found = plan_study(study)
     if config.dry_run:
         return dry_run(study, found)
     with output_folder(study.out, "run", _result_files(study, found)) as output, one_session():
@@ -50,19 +57,19 @@ def run(config: RunConfig) -> Outcome:
             work.task(name, task)
         page = work.page
         if dropped := _subfolders(output.path("tasks")) - study.tasks.keys():
-            page.notes.append(f"tasks/ also holds {some(sorted(dropped))}, which this study no longer has.")
+            page.notes.append(f"tasks/ also holds {format_list(sorted(dropped))}, which this study no longer has.")
         output.write_csv(SUMMARY, table := page.summary())
         url = write_page(output, "Study report", page.lead, page.notes, page.sections())
     return Outcome(summary(page.lead + page.notes, report=url), table, list(dict.fromkeys(work.failures)))
 
 
-def _result_files(study: Study, found: Survey) -> list[str]:
+def _result_files(study: Study, found: StudyPlan) -> list[str]:
     figures = []
     for name, task in study.tasks.items():
-        truth = blank_predictions(found.cohorts[name].samples, found.cohorts[name].classes, None)
-        figures += [f"{name}/{study.development}/{figure}" for figure in ["grid", *figure_names(truth, task.sweep.by)]]
+        kind = found.cohorts[name].task
+        figures += [f"{name}/{study.development}/{figure}" for figure in ["grid", *figure_names(kind, task.sweep.by)]]
         for cohort, (_, by) in task.external.items():
-            figures += [f"{name}/{cohort}/{figure}" for figure in figure_names(truth, by)]
+            figures += [f"{name}/{cohort}/{figure}" for figure in figure_names(kind, by)]
     return [SUMMARY, SETTINGS, *page_files(figures)]
 
 
@@ -84,7 +91,7 @@ def _record(study: Study, output: Output) -> None:
 class _Work:
     """`adapted` has the pretrained encoder's folder, and `typed` gives each name in a store as --encoder takes it."""
 
-    def __init__(self, study: Study, found: Survey) -> None:
+    def __init__(self, study: Study, found: StudyPlan) -> None:
         self.study, self.found, self.page = study, found, StudyPage(notes=study.notes)
         self.failures: list[str] = []
         self.adapted: list[str] = []
@@ -94,15 +101,15 @@ class _Work:
     def check(self) -> None:
         for name, cohort in self.study.cohorts.items():
             if (table := earlier_check(cohort.check, self.found.sources[name])) is None:
-                say(f"Checking the {len(self.found.sources[name]):,} slides of {name}.")
+                say(f"Checking {pluralize(len(self.found.sources[name]), 'slide')} of {name}.")
                 table = run_check(cohort.check, self.found.sources[name], self.found.notes[name])
             self.page.notes += [f"{name}: {note}" for note in self.found.notes[name]]
             self.checked[name] = table
         require_no_copies(self.study, self.found, self.checked)
 
     def pretrain(self) -> None:
-        if config := pretraining_of(self.study, self.found):
-            say(f"Pretraining on {len(self.found.pretraining):,} slides.")
+        if config := pretraining_of(self.study, self.found, self.checked):
+            say(f"Pretraining on {pluralize(len(self.found.pretraining), 'slide')}.")
             outcome = run_pretraining(config, self.found, self.checked)
             self.failures += [f"pretraining: {failure}" for failure in outcome.failures]
             self.adapted = [config.out]
@@ -146,24 +153,31 @@ class _Work:
                 self.failures.append(f"{name} on {cohort}: {error}")
                 self.page.notes.append(f"{name} was not scored on {cohort}: {error}")
         for cohort in unscored:  # Its earlier results are of an earlier model.
-            with output_folder(storage.join(externals, cohort), _EXTERNAL, results=[]) as output:
+            with output_folder(storage.join(externals, cohort), EXTERNAL, results=[]) as output:
                 if output.has_earlier_run:
                     storage.delete(output.path(ANSWERS))
             storage.remove_empty_folders(output.url, below=config.out)
 
     def _external(self, name: str, task: StudyTask, cohort: str, encoder: str) -> None:
-        from pulmo_ray.pipelines.sweep.results import evaluation_of
+        from pulmo_ray.crossval.sweep_results import evaluation_of
 
         self.extract(cohort, [self.typed[encoder]])
         say(f"Predicting {name} on {cohort}.")
         options, by = task.external[cohort]
         columns = options.model_dump(include={"labels", "slide_col", "patient_col"})
         config, models = evaluation_of(options.out, task.sweep, by=by, **columns), read_models(options)
-        with output_folder(options.out, _EXTERNAL, result_files(models), STATE) as output:
+        with output_folder(options.out, EXTERNAL, result_files(models), STATE) as output:
             predicted = predict(models, options, output, self.found.slide_ids(cohort))
             if not len(predicted.predictions):
                 raise InputError("none of its slides has a prediction.")
-            scores = evaluation(predicted.predictions, None, config, output)
+            scores = evaluate_predictions(
+                predicted.predictions,
+                config,
+                output,
+                partial(open_mapper, address=config.address),
+                None,
+                options.time or task.sweep.time,
+            )
         self.failures += [f"{cohort}: {failure}" for failure in predicted.outcome.failures]
         lead, notes = "\n".join(scores.lead), predicted.notes + scores.notes
         self.page.add_external(name, cohort, lead, notes, scores.tables["metrics"], scores.sections)

@@ -1,27 +1,35 @@
 """What a study would do."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, SlideError, many
+from pulmo_ray.base.errors import InputError, SlideError, pluralize
+from pulmo_ray.base.manifest import Output
 from pulmo_ray.base.outcome import Outcome
 from pulmo_ray.base.records import Transform
+from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.config.slides import CheckConfig
+from pulmo_ray.crossval.grid import configurations, points_of
+from pulmo_ray.crossval.plan import plan_data
 from pulmo_ray.encoders.adapters import read_record
-from pulmo_ray.encoders.resolve import resolve_encoders
+from pulmo_ray.encoders.resolve import recipe_of, resolve_encoders
 from pulmo_ray.features.ledger import Ledger
 from pulmo_ray.features.store import Store
+from pulmo_ray.inference.cache import PredictionCache
+from pulmo_ray.inference.feature_index import from_store
+from pulmo_ray.inference.models import read_models
+from pulmo_ray.inference.samples import labelled
+from pulmo_ray.inference.stores import select_shards
 from pulmo_ray.mil.registry import AGGREGATORS
-from pulmo_ray.pipelines.extract.extraction import recipe_of
 from pulmo_ray.pipelines.extract.plan import plan_jobs
 from pulmo_ray.pipelines.pretrain.cutting import Cutter
-from pulmo_ray.pipelines.run.stages import earlier_check, pretraining_of
-from pulmo_ray.pipelines.run.study import Study
-from pulmo_ray.pipelines.run.survey import Survey
-from pulmo_ray.pipelines.stores import select_shards
-from pulmo_ray.pipelines.sweep.grid import configurations, points_of
-from pulmo_ray.pipelines.train.plan import plan_task
+from pulmo_ray.pipelines.run.stages import EXTERNAL, earlier_check, pretraining_of
+from pulmo_ray.pipelines.runtime.executors import open_executor
 from pulmo_ray.slides.sources import Source
+from pulmo_ray.study.plan import StudyPlan
+from pulmo_ray.study.study import Study
 
 # Slides are opened, smallest to largest in even steps, up to this many and this many bytes.
 _SAMPLED, _SAMPLED_BYTES = 200, 4e9
@@ -48,48 +56,70 @@ def _tiles(config: CheckConfig, sources: list[Source]) -> str:
     )
 
 
-def _trials_left(study: Study, found: Survey, name: str, encoders: list[str]) -> int | None:
-    from pulmo_ray.pipelines.sweep.standings import Standings
+def _trials_left(study: Study, found: StudyPlan, name: str, encoders: list[str]) -> int | None:
+    from pulmo_ray.crossval.scheduler import Scheduler
+    from pulmo_ray.crossval.sweep_state import SweepState
 
     config, left = study.tasks[name].sweep, list[object]()
     try:
         shards = select_shards(config.store, encoders, found.slide_ids(study.development))
-        planned = plan_task(config, shards, found.pinned(name, study.tasks[name]))
+        planned = plan_data(config, shards, found.pinned(name, study.tasks[name]))
     except InputError:
         return None
-    Standings(configurations(planned, points_of(config), config), config).advance(left.extend)
+    scheduler = Scheduler(configurations(planned, points_of(config), config), partial(open_executor, config))
+    SweepState(scheduler, config).advance(left.extend)
     return len(left)
 
 
-def dry_run(study: Study, found: Survey) -> Outcome:
+def _is_predicted(options: PredictConfig, found: StudyPlan, cohort: str) -> bool:
+    """Whether every labelled slide of an external cohort has been extracted as it is now, and scored by this model."""
+    try:
+        [model] = models = read_models(options)
+        indexes = from_store(models, options, found.slide_ids(cohort))
+        ledger = Ledger(Store(options.slides), model.card.recipe)
+        if plan_jobs(found.sources[cohort], {ledger.encoder: ledger}, "auto"):
+            return False
+        cache = PredictionCache(models, indexes, options, Output(options.out, EXTERNAL))
+        return not cache.missing(model.name, labelled(model, options, indexes[model.name])[0])
+    except InputError:
+        return False
+
+
+def dry_run(study: Study, found: StudyPlan) -> Outcome:
     rows, home, encoders = [], study.cohorts[study.development].extract, list(found.encoders.values())
+    checked = {}
     for name, cohort in study.cohorts.items():
         sources = found.sources[name]
-        state = "to run" if earlier_check(cohort.check, sources) is None else "done"
-        rows.append((f"check {name}", f"{many(len(sources), 'slide')}, {_tiles(cohort.check, sources)}", state))
+        if (table := earlier_check(cohort.check, sources)) is not None:
+            checked[name] = table
+        state = "done" if name in checked else "to run"
+        rows.append((f"check {name}", f"{pluralize(len(sources), 'slide')}, {_tiles(cohort.check, sources)}", state))
     adapted: list[str] = []
-    if pretraining := pretraining_of(study, found):
+    if pretraining := pretraining_of(study, found, checked, may_cut=False):
         is_done = read_record(pretraining.out) is not None
         encoders += resolve_encoders([pretraining.out]) if is_done else []
         adapted = [encoders[-1].spec.name if is_done else "the adapted encoder"]
         work = (
-            f"{pretraining.steps:,} steps of {pretraining.batch:,} tiles, from {many(len(found.pretraining), 'slide')}"
+            f"{pretraining.steps:,} steps of {pretraining.batch:,} tiles, from "
+            f"{pluralize(len(found.pretraining), 'slide')}"
         )
         rows.append(("pretrain", work, "done" if is_done else "to run"))
     ledgers = {encoder.spec.name: Ledger(Store(home.out), recipe_of(encoder, home)) for encoder in encoders}
     left = len(plan_jobs(found.sources[study.development], ledgers, home.precision))
     left = left if ledgers.keys() >= set(adapted) else len(found.sources[study.development])
     names = ", ".join(dict.fromkeys([*ledgers, *adapted]))
-    rows.append((f"extract {study.development}", names, f"{many(left, 'slide')} to run" if left else "done"))
+    rows.append((f"extract {study.development}", names, f"{pluralize(left, 'slide')} to run" if left else "done"))
     for name, task in study.tasks.items():
         own, planned = [*found.encoders_of(task), *adapted], found.cohorts[name]
         count = sum(AGGREGATORS[point.aggregator].takes(encoder) for point in points_of(task.sweep) for encoder in own)
         folds, trials = planned.splits["fold"].nunique(), None if left else _trials_left(study, found, name, own)
         patients = planned.samples["patient_id"].nunique()
-        grid = f"{many(count, 'configuration')} × {many(folds, 'fold')}"
-        work = f"{many(count * folds, 'trial')}: {grid}, on {patients:,} patients"
+        grid = f"{pluralize(count, 'configuration')} × {pluralize(folds, 'fold')}"
+        work = f"{pluralize(count * folds, 'trial')}: {grid}, on {patients:,} patients"
         rows.append((f"sweep {name}", work, "to run" if trials is None else f"{trials:,} to run" if trials else "done"))
-        rows += [(f"predict {name}", f"{other}, by the sweep's leader", "after the sweep") for other in task.external]
+        for other, (options, _) in task.external.items():
+            state = "after the sweep" if trials != 0 else "done" if _is_predicted(options, found, other) else "to run"
+            rows.append((f"predict {name}", f"{other}, by the sweep's leader", state))
     lines = [f"{stage:<{max(len(row[0]) for row in rows)}}  {work} ({state})" for stage, work, state in rows]
     table = pd.DataFrame(rows, columns=["stage", "work", "state"])
     return Outcome("\n".join([*lines, f"Nothing was written. The report would be {study.out}/report.html"]), table)

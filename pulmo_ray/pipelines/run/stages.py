@@ -4,24 +4,28 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import Format, key_for, read_document, write_document
+from pulmo_ray.base.format_1_keys import format_1_key
 from pulmo_ray.base.outcome import Outcome
 from pulmo_ray.base.records import TISSUE_METHOD
 from pulmo_ray.cohort.overlap import Roster, find_overlap
 from pulmo_ray.config.pretrain import DinoOptions, PretrainConfig
 from pulmo_ray.config.slides import CheckConfig, TilingOptions
 from pulmo_ray.pipelines.check.driver import check
-from pulmo_ray.pipelines.run.study import Study
-from pulmo_ray.pipelines.run.study_file import located
-from pulmo_ray.pipelines.run.survey import Survey, require_external, weights_for
+from pulmo_ray.pipelines.pretrain.driver import find_same_run, pretrain
 from pulmo_ray.slides.sources import Source
+from pulmo_ray.study.plan import StudyPlan, require_external, weights_for
+from pulmo_ray.study.study import Study
+from pulmo_ray.study.study_file import located
 
 FORMAT = Format(2, checksum_since=2)
+# The command under which an external cohort's folder has its manifest.
+EXTERNAL = "run (external cohort)"
 _FACTS = ["slide_id", "status", "scanner", "mpp", "ink", "tiles", "fingerprint"]
 
 
 def _check_key(config: CheckConfig, sources: list[Source]) -> str:
     tiling = config.model_dump(include=set(TilingOptions.model_fields))
-    return key_for(tiling, TISSUE_METHOD, [(source.slide_id, source.stamp) for source in sources])
+    return key_for(tiling=tiling, method=TISSUE_METHOD, slides=[(source.slide_id, source.stamp) for source in sources])
 
 
 def earlier_check(config: CheckConfig, sources: list[Source]) -> pd.DataFrame | None:
@@ -40,7 +44,7 @@ def run_check(config: CheckConfig, sources: list[Source], notes: list[str]) -> p
     return table
 
 
-def require_no_copies(study: Study, found: Survey, checked: dict[str, pd.DataFrame]) -> None:
+def require_no_copies(study: Study, found: StudyPlan, checked: dict[str, pd.DataFrame]) -> None:
     """Now that contents are known, and before any training."""
 
     def contents(task: str, cohort: str) -> pd.Series:
@@ -55,22 +59,32 @@ def require_no_copies(study: Study, found: Survey, checked: dict[str, pd.DataFra
                 require_external(find_overlap(roster, [], theirs), options)
 
 
-def pretraining_of(study: Study, found: Survey) -> PretrainConfig | None:
+def pretraining_of(
+    study: Study, found: StudyPlan, checked: dict[str, pd.DataFrame], may_cut: bool = True
+) -> PretrainConfig | None:
     """Each choice of settings and slides has its own folder, and all share their tiles."""
     if (config := study.pretrain) is None or found.base is None:
         return None
     deciding = {*DinoOptions.model_fields, *TilingOptions.model_fields, "tiles_per_slide", "patches"}
-    key = key_for(
+    key = format_1_key(
         config.model_dump(include=deciding), found.base.digest, [(s.slide_id, s.stamp) for s in found.pretraining]
     )
     tiles = config.tiles or storage.join(config.out, "tiles")
     places = {"out": storage.join(config.out, key[:8], "adapted"), "tiles": tiles}
-    return config.model_copy(update=places | {"weights": weights_for(config.weights, [found.base])})
+    own = config.model_copy(update=places | {"weights": weights_for(config.weights, [found.base])})
+    # The folder's name is from the files' stamps, so a run on the same content may be under another.
+    begun = [storage.parent(f.url) for f in storage.list_files(config.out) if f.url.endswith("/adapted/settings.json")]
+    if own.out in begun:
+        return own
+    same = find_same_run(own, found.base, found.pretraining, _tested_contents(found, checked), begun, may_cut)
+    return own.model_copy(update={"out": same or own.out})
 
 
-def run_pretraining(config: PretrainConfig, found: Survey, checked: dict[str, pd.DataFrame]) -> Outcome:
+def _tested_contents(found: StudyPlan, checked: dict[str, pd.DataFrame]) -> frozenset[str]:
+    tested = (table.loc[table["slide_id"].isin(found.tested[name]), "fingerprint"] for name, table in checked.items())
+    return frozenset(fingerprint for own in tested for fingerprint in own.dropna())
+
+
+def run_pretraining(config: PretrainConfig, found: StudyPlan, checked: dict[str, pd.DataFrame]) -> Outcome:
     """A copy of a tested slide is left out too, whatever it is called."""
-    from pulmo_ray.pipelines.pretrain.driver import pretrain
-
-    tested = pd.concat(table[table["slide_id"].isin(found.tested[name])] for name, table in checked.items())
-    return pretrain(config, found.pretraining, frozenset(tested["fingerprint"].dropna()))
+    return pretrain(config, found.pretraining, _tested_contents(found, checked))

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pulmo_ray.base.errors import OutageError, PulmoError
+from pulmo_ray.base.errors import TRIES, PulmoError, WorkerError
+from pulmo_ray.base.log import log
 
 
-def crashed(what: str, error: BaseException | str) -> OutageError:
+def crashed(what: str, error: BaseException | str) -> WorkerError:
+    """Log the whole cause, and return the error that gives its last line."""
+    log.debug(f"{what} failed:\n{error}")
     cause = str(error).strip().splitlines()[-1]
-    return OutageError(f"{what} failed ({cause}). Finished work is kept; run again to resume.")
+    return WorkerError(f"{what} failed {TRIES} times ({cause}). Finished work is kept.")
 
 
 @contextmanager

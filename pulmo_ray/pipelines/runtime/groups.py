@@ -2,17 +2,24 @@
 
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
 from typing import Any
 
 from pulmo_ray.base.errors import TRIES, InputError, PulmoError
+from pulmo_ray.base.executor import Workers
+from pulmo_ray.base.log import log
 from pulmo_ray.pipelines.runtime.failures import abandon, crashed, unwrapped
-from pulmo_ray.pipelines.runtime.nodes import Workers, attempts, on_node
-from pulmo_ray.pipelines.runtime.session import enter_worker
+from pulmo_ray.pipelines.runtime.nodes import attempts, on_node
+from pulmo_ray.pipelines.runtime.session import enter_worker, is_in_process
 
 
 def run_group(work: Callable[[int], None], what: str, count: int, workers: Workers) -> None:
     """`work` is given its number of threads. It is tried again after a crash, but not after an InputError."""
+    if is_in_process():
+        work(workers.cpus)
+        return
     use_gpu = workers.device == "cuda"
     if use_gpu and not workers.elastic and count > workers.gpus:
         raise InputError(f"--workers {count}: each needs a GPU, and there are {workers.gpus}.")
@@ -92,4 +99,20 @@ def _together(
     causes = list(getattr(failure, "worker_failures", {}).values())
     if not causes and "timed out" in str(failure):
         raise InputError(f"--workers {count}: the cluster does not have, and does not add, room for that many.")
+    log.debug("\n".join(map(str, causes)))
     raise next((cause for cause in causes if isinstance(cause, PulmoError)), crashed(what, failure)) from None
+
+
+@contextmanager
+def queue_to_driver() -> Iterator[Any]:
+    """Open a queue by which workers can send news."""
+    if is_in_process():
+        yield SimpleQueue()
+        return
+    from ray.util.queue import Queue
+
+    queue = Queue(actor_options=on_node())
+    try:
+        yield queue
+    finally:
+        queue.shutdown(force=True)

@@ -1,49 +1,26 @@
 """The cluster's nodes: which there are, which it can add, and which were lost."""
 
+import os
+import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import psutil
+
 from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.executor import Node, Workers
 from pulmo_ray.base.outcome import say
-from pulmo_ray.pipelines.runtime.session import is_private
+from pulmo_ray.pipelines.runtime.compat import cluster_status
+from pulmo_ray.pipelines.runtime.session import is_in_process, is_private
 
 # An autoscaler answers within a few seconds. Where it cannot add a node, someone may still start one by hand.
 _ANSWER_S, _BY_HAND_S, _REMIND_S = 15, 60, 60
 # Spot capacity comes and goes, but a quota or a wrong image stays.
 _LAUNCHING_S = 1800
 _GIVEN_UP_S = 180
-
-
-@dataclass(frozen=True)
-class Node:
-    cpus: int
-    gpus: int
-    memory: float
-
-
-@dataclass(frozen=True)
-class Workers:
-    """The `nodes` that can take work now. An `elastic` cluster has an autoscaler that may add more."""
-
-    device: str
-    nodes: list[Node]
-    elastic: bool = False
-
-    @property
-    def cpus(self) -> int:
-        return sum(node.cpus for node in self.nodes)
-
-    @property
-    def gpus(self) -> int:
-        return sum(node.gpus for node in self.nodes)
-
-    @property
-    def smallest(self) -> int:
-        """The cores of the smallest node."""
-        return min(node.cpus for node in self.nodes)
+_NO_GPU = "--device cuda: this machine has no GPU that can be used. Run `pulmo doctor`."
 
 
 def live_nodes() -> dict[str, Node]:
@@ -53,18 +30,9 @@ def live_nodes() -> dict[str, Node]:
     return {name: Node(int(r.get("CPU", 0)), int(r.get("GPU", 0)), r.get("memory", 0)) for name, r in alive.items()}
 
 
-def _status() -> Any:
-    """Ray's parsed form of this reply leaves out the requests that the autoscaler has found infeasible."""
-    import ray
-    from ray.core.generated import autoscaler_pb2
-
-    reply = ray._private.worker.global_worker.gcs_client.get_cluster_status(30)  # type: ignore[attr-defined]
-    return autoscaler_pb2.GetClusterStatusReply.FromString(reply)  # type: ignore[attr-defined]
-
-
 def _is_elastic() -> bool:
     """Autoscalers give each node a cloud instance; a node that was started by hand has none."""
-    return not is_private() and any(node.instance_id for node in _status().cluster_resource_state.node_states)
+    return not is_private() and any(node.instance_id for node in cluster_status().cluster_resource_state.node_states)
 
 
 def _has(resource: str) -> bool:
@@ -80,7 +48,7 @@ def _obtain(resource: str, patience: float) -> bool:
     started = coming = reminded = time.monotonic()
     try:
         while not _has(resource):
-            state, now = _status().autoscaling_state, time.monotonic()
+            state, now = cluster_status().autoscaling_state, time.monotonic()
             if state.pending_instance_requests or state.pending_instances or state.failed_instance_requests:
                 coming = now
             is_refused = any(request.id.hex() in asked.details for asked in state.infeasible_gang_resource_requests)
@@ -104,8 +72,24 @@ def _can_add_gpu(session: str) -> bool:
     return _is_elastic() and _obtain("GPU", 0)
 
 
+def _this_machine(device: str) -> Workers:
+    import torch
+
+    gpus = torch.cuda.device_count()
+    if device == "cuda" and not gpus:
+        raise InputError(_NO_GPU)
+    node = Node(
+        len(psutil.Process().cpu_affinity()) if sys.platform == "linux" else os.cpu_count() or 1,
+        gpus,
+        psutil.virtual_memory().available,
+    )
+    return Workers("cuda" if gpus and device != "cpu" else "cpu", [node])
+
+
 def find_workers(device: str) -> Workers:
     """Settle the device, and wait for a first node that has it. auto takes GPUs if the cluster has or can add any."""
+    if is_in_process():
+        return _this_machine(device)
     import ray
 
     if device == "auto":
@@ -113,30 +97,33 @@ def find_workers(device: str) -> Workers:
     resource = "GPU" if device == "cuda" else "CPU"
     if not _has(resource):
         if is_private():
-            raise InputError("--device cuda: this machine has no GPU that Ray can see. Run `pulmo doctor`.")
+            raise InputError(_NO_GPU)
         if not _obtain(resource, _BY_HAND_S):
             raise InputError(
                 f"The cluster has no node with a {resource}, and no autoscaler adds one. Give it such a node type"
-                f"{', or use --device cpu' * (device == 'cuda')}."
+                f"{(', or use --device cpu' if device == 'cuda' else '')}."
             )
     return Workers(device, [node for node in live_nodes().values() if node.cpus], _is_elastic())
 
 
-def _lost_nodes(ask: bool) -> int:
-    """Ray takes half a minute to give a node up, and a task's retries run out sooner. To `ask` each waits for that."""
+def count_lost_nodes(wait: bool) -> int:
+    """Ray takes half a minute to give a node up, and a task's retries run out sooner. With `wait`, wait for that."""
     import ray
 
-    if ask and not is_private():
+    if wait and not is_private():
         answers = [ray.remote(**on_node(name))(lambda: None).remote() for name in live_nodes()]
         ray.wait(answers, num_returns=len(answers), timeout=_GIVEN_UP_S)
     return sum(not node["Alive"] for node in ray.nodes())
 
 
 def attempts() -> Iterator[bool]:
-    """Yields once, and again after each pass in which a node was lost, so that no loss counts against the work."""
-    lost = -1
-    while lost < (lost := _lost_nodes(ask=lost >= 0)):
+    """Yield once, and again after each pass in which a node was lost, so that no loss counts against the work."""
+    lost = count_lost_nodes(wait=False)
+    while True:
         yield True
+        previous, lost = lost, count_lost_nodes(wait=True)
+        if lost <= previous:  # No node was lost, so the work itself failed.
+            return
 
 
 def this_node() -> str:

@@ -24,10 +24,10 @@ def _unseen(files: list[File]) -> str | None:
 
 def require_visible(files: Iterable[File]) -> None:
     """Every node that takes work looks for one file from each of the first folders."""
-    import ray
-
     if is_private():
         return
+    import ray
+
     probes = list({storage.parent(file.url): file for file in files}.values())[:_PROBED_FOLDERS]
     look, nodes = ray.remote(_unseen), [name for name, node in live_nodes().items() if node.cpus]
     for unseen in filter(None, ray.get([look.options(**on_node(name, soft=True)).remote(probes) for name in nodes])):

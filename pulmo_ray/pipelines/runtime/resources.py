@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pulmo_ray.pipelines.runtime.nodes import Workers
+from pulmo_ray.base.executor import Workers
 
 
 @dataclass(frozen=True)

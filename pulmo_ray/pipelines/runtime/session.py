@@ -2,17 +2,24 @@
 
 import logging
 import os
+import shutil
+import signal
 import site
 import sys
-from collections.abc import Iterator
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pulmo_ray.base.cache import cache_home
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.native_output import overheard
+from pulmo_ray.base.log import log, log_as_worker, log_worker_line
+from pulmo_ray.base.native_output import capture_native_output
 from pulmo_ray.base.outcome import say
+from pulmo_ray.pipelines.runtime.compat import REACHABLE, printing_through, reread_loopback_setting
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -23,15 +30,21 @@ _QUIET = {
     # Asking whether a GPU can be had would otherwise print an error on every cluster that has none.
     "RAY_SCHEDULER_EVENTS": "0",
 }
-# Despite its name, 0 keeps Linux on loopback too.
-_REACHABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+# With this variable set to 1, no Ray is started, and all work is done in this process. It is for tests and debuggers.
+IN_PROCESS = "PULMO_IN_PROCESS"
+_LEAST_FREE_BYTES = 50e6
+_ROUTINE_NOTICES = ("retries remaining", "infeasible resource requests", "Set ray log level")
 _private = False
 _holder: ExitStack | None = None
 
 
+def is_in_process() -> bool:
+    return os.environ.get(IN_PROCESS) == "1"
+
+
 def is_private() -> bool:
-    """Whether the running Ray was started here, and so has one node and our disk."""
-    return _private
+    """Whether the work is done on this machine alone, with our disk."""
+    return _private or is_in_process()
 
 
 def is_running() -> bool:
@@ -40,7 +53,9 @@ def is_running() -> bool:
 
 def is_cluster(address: str | None) -> bool:
     """Whether work goes, or would go, to a Ray that was not started here."""
-    return not _private if is_running() else (address or os.environ.get("RAY_ADDRESS")) not in (None, "local")
+    if is_in_process() or is_running():
+        return not is_private()
+    return (address or os.environ.get("RAY_ADDRESS")) not in (None, "local")
 
 
 def private_environment() -> dict[str, str]:
@@ -65,7 +80,7 @@ def private_environment() -> dict[str, str]:
         "HOME": str(home),
         "PULMO_USER_HOME": str(Path.home()),
         "PULMO_CACHE": str(cache_home()),
-        _REACHABLE: "0",
+        REACHABLE: "0",
         "RAY_AUTH_MODE": "token",
         # By default a reader that waits a second for the encoders is ended, and the next imports torch again.
         "RAY_idle_worker_killing_time_threshold_ms": "600000",
@@ -73,7 +88,8 @@ def private_environment() -> dict[str, str]:
 
 
 def enter_worker() -> None:
-    """Give a worker its user's home back, where the keys to buckets are."""
+    """Give a worker its user's home back, where the keys to buckets are, and send its log to the driver."""
+    log_as_worker()
     if home := os.environ.get("PULMO_USER_HOME"):
         os.environ["HOME"] = home
 
@@ -92,13 +108,48 @@ def environment(values: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _relay(notice: dict[str, Any], **_: Any) -> None:
+def _relay(lines: list[str], is_from_worker: bool) -> None:
     """Ray would print its notices among the results. Retries, and our own question about GPUs, are no news."""
-    for line in notice["lines"]:
+    for line in lines:
+        if is_from_worker:
+            log_worker_line(line)
+            continue
+        log.debug(f"Ray: {line}")
         if "has been marked dead" in line:
             say("A node was lost. Its work will be done again.")
-        elif not any(routine in line for routine in ("retries remaining", "infeasible resource requests")):
+        elif "Traceback" not in line and not any(routine in line for routine in _ROUTINE_NOTICES):
             say("Ray: " + line.partition("\n")[0])
+
+
+def _require_room_for_ray() -> None:
+    """Without it, Ray ends in a traceback, or waits for ever."""
+    folder = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    remedy = "Set RAY_TMPDIR to a short path that can be written."
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder):
+            free = shutil.disk_usage(folder).free
+    except OSError as error:
+        raise InputError(f"Ray cannot keep its files in {folder}: {error.strerror}. {remedy}") from error
+    if free < _LEAST_FREE_BYTES:
+        raise InputError(f"Ray cannot keep its files in {folder}: the disk is full. {remedy}")
+
+
+def _init(address: str | None, private: bool, private_options: dict[str, Any]) -> None:
+    import ray
+
+    reread_loopback_setting()
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        if private:
+            ray.init("local", include_dashboard=False, logging_level=logging.ERROR, **private_options)
+        else:
+            ray.init(address, logging_level=logging.ERROR)
+    except (OSError, ray.exceptions.AuthenticationError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"Cannot join or start Ray ({address or 'local'}): {cause}") from error
+    if threading.current_thread() is threading.main_thread():  # Ray's own handler prints a native stack dump.
+        signal.signal(signal.SIGTERM, on_sigterm)
 
 
 @contextmanager
@@ -108,31 +159,39 @@ def _started(address: str | None, private_options: dict[str, Any]) -> Iterator[N
     private = not is_cluster(address)
     if address and "://" in address:
         raise InputError(f"--address {address}: give the head's host:port, or send the command with `ray job submit`.")
+    if private:
+        _require_room_for_ray()
     if sys.stderr.isatty():
         say("Starting Ray." if private else f"Joining Ray at {address}.")
-    with environment(private_environment() if private else _QUIET), overheard():
-        import ray
-        from ray._private import ray_constants, worker
+    with ExitStack() as stack:
+        with environment(private_environment() if private else _QUIET), capture_native_output() as output:
+            import ray
 
-        # Ray reads the loopback variable when it is first imported, which the user may have done already.
-        ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(_REACHABLE, sys.platform == "linux")
-        quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+            stack.enter_context(printing_through(_relay))
+            stack.callback(ray.shutdown)
+            _init(address, private, private_options)
+        log.debug(f"Ray has started. {output.decode(errors='replace')}")
+        _private = private
         try:
-            if private:
-                ray.init("local", include_dashboard=False, **quiet, **private_options)
-            else:
-                ray.init(address, **quiet)
-        except (ConnectionError, ray.exceptions.AuthenticationError) as error:
-            cause = str(error).partition("\n")[0]
-            raise InputError(f"Cannot join or start Ray ({address or 'local'}): {cause}") from error
-    _private, printer, worker.print_to_stdstream = private, worker.print_to_stdstream, _relay  # type: ignore[assignment]
-    try:
-        with environment(_QUIET):
-            yield
-    finally:
-        _private = False
-        ray.shutdown()
-        worker.print_to_stdstream = printer
+            with environment(_QUIET):
+                yield
+        finally:
+            _private = False
+
+
+def _fetch(reference: Any) -> Any:
+    import ray
+
+    return ray.get(reference)
+
+
+def put_shared(value: Any) -> Callable[[], Any]:
+    """Put a large value where workers can fetch it, and return the function by which they do."""
+    if is_in_process():
+        return lambda: value
+    import ray
+
+    return partial(_fetch, ray.put(value))
 
 
 @contextmanager
@@ -151,6 +210,6 @@ def one_session() -> Iterator[None]:
 def ray_session(address: str | None = None, **private_options: Any) -> Iterator[None]:
     """Use the Ray that is running in this process, or else the cluster at `address`, or else start one."""
     with ExitStack() as own:
-        if not is_running():
+        if not is_running() and not is_in_process():
             (_holder or own).enter_context(_started(address, private_options))
         yield

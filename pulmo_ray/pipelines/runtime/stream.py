@@ -12,9 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from pulmo_ray.base.errors import TRIES, PulmoError
+from pulmo_ray.base.log import DebugForwarder
+from pulmo_ray.pipelines.runtime.compat import blocks_of
 from pulmo_ray.pipelines.runtime.nodes import attempts, on_node
 from pulmo_ray.pipelines.runtime.resources import Layout
-from pulmo_ray.pipelines.runtime.session import enter_worker
+from pulmo_ray.pipelines.runtime.session import enter_worker, is_in_process
 
 MADE_AT_ONCE = 2000
 
@@ -84,7 +86,9 @@ def _quiet_context(queue_bytes: int | None) -> Iterator[None]:
     context.execution_no_progress_timeout_s = -1  # A cluster may take long to find a GPU.
     if queue_bytes:
         context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=queue_bytes)
-    # Ray Data's messages still reach its log file.
+    # Ray Data's warnings, which give the cause of a crashed task, go to our log and not to the console.
+    forwarder = DebugForwarder(logging.WARNING)
+    logging.getLogger("ray.data").addHandler(forwarder)
     consoles = [handler for handler in logging.getLogger("ray.data").handlers if handler.name == "console"]
     levels = [handler.level for handler in consoles]
     for handler in consoles:
@@ -95,6 +99,7 @@ def _quiet_context(queue_bytes: int | None) -> Iterator[None]:
             warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
             yield
     finally:
+        logging.getLogger("ray.data").removeHandler(forwarder)
         for handler, level in zip(consoles, levels, strict=True):
             handler.setLevel(level)
 
@@ -110,6 +115,13 @@ def _one_to_a_block(items: Sequence[Any]) -> Any:
     return whole.map_batches(lambda table: table, batch_size=None, batch_format="pyarrow", **on_node())
 
 
+def stream_in_process(
+    items: Sequence[Any], read: Callable[[Any], Iterable[Any]], make_actor: Callable[[], Callable[[Any], Any]] | None
+) -> Iterator[Any]:
+    messages = (message for item in items for message in read(item))
+    yield from map(make_actor(), messages) if make_actor and items else messages
+
+
 def stream(
     unfinished: Callable[[], Sequence[Any]],
     read: Callable[[Any], Iterable[Any]],
@@ -117,7 +129,10 @@ def stream(
     make_actor: Callable[[], Callable[[Any], Any]] | None = None,
     queue_bytes: int | None = None,
 ) -> Iterator[Any]:
-    """The messages of every unfinished item, as they come. What is unfinished afterwards has crashed every time."""
+    """Yield the messages of every unfinished item as they come. What is still unfinished has crashed every time."""
+    if is_in_process():
+        yield from stream_in_process(unfinished(), read, make_actor)
+        return
     import ray.data
 
     passes = attempts()
@@ -145,9 +160,8 @@ def stream(
                     max_restarts=-1,
                     max_task_retries=TRIES - 1,
                 )
-            for bundle in dataset.iter_internal_ref_bundles():
-                for block in ray.get(list(bundle.block_refs)):
-                    for message in _unpack(block):
-                        if isinstance(message, BaseException):
-                            raise message
-                        yield message
+            for block in blocks_of(dataset):
+                for message in _unpack(block):
+                    if isinstance(message, BaseException):
+                        raise message
+                    yield message

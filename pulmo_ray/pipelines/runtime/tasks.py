@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pulmo_ray.base.predictions import Classified, Predictions
 from pulmo_ray.pipelines.runtime.nodes import find_workers, live_nodes
-from pulmo_ray.pipelines.runtime.session import is_running, ray_session
+from pulmo_ray.pipelines.runtime.session import is_in_process, is_running, ray_session
 from pulmo_ray.stats.resampling import Mapper
 
 # Rows x classes x replicates: about ten seconds of one core. A Ray that is running repays a tenth of that.
@@ -26,14 +25,9 @@ def ray_map(work: Callable[[int], Any], blocks: Sequence[int]) -> list[Any]:
     return [result for part in parts for result in part]
 
 
-def cells_of(found: Predictions) -> int:
-    """The work of one replicate."""
-    return len(found) * (len(found.classes) if isinstance(found, Classified) else len(found).bit_length())
-
-
 @contextmanager
-def mapper(cells: float, address: str | None) -> Iterator[Mapper]:
-    if cells < (FAN_OUT_FROM / 10 if is_running() else FAN_OUT_FROM):
+def open_mapper(cells: float, address: str | None) -> Iterator[Mapper]:
+    if is_in_process() or cells < (FAN_OUT_FROM / 10 if is_running() else FAN_OUT_FROM):
         yield map
         return
     with ray_session(address):

@@ -2,13 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Self
 
 from pulmo_ray.base.errors import TRIES
+from pulmo_ray.pipelines.runtime.compat import with_backpressure
 from pulmo_ray.pipelines.runtime.failures import unwrapped
 from pulmo_ray.pipelines.runtime.resources import Layout
-from pulmo_ray.pipelines.runtime.session import enter_worker
+from pulmo_ray.pipelines.runtime.session import enter_worker, is_in_process
+from pulmo_ray.pipelines.runtime.stream import stream_in_process
 
 _AHEAD, _RESTART_TRIES = 4, 20
 
@@ -30,7 +32,28 @@ class _Stage:
         yield from self.one(item)
 
 
+class InProcessPool(AbstractContextManager["InProcessPool"]):
+    """A `WarmPool` without Ray."""
+
+    def __init__(self, make_reader: Callable[[], Any], layout: Layout, make_actor: Callable[[], Any]) -> None:
+        self._read, self._process = make_reader(), make_actor()
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def stream(self, unfinished: Callable[[], Sequence[Any]]) -> Iterator[Any]:
+        return stream_in_process(unfinished(), self._read, lambda: self._process)
+
+
+def warm_pool(
+    make_reader: Callable[[], Any], layout: Layout, make_actor: Callable[[], Any]
+) -> "WarmPool | InProcessPool":
+    return (InProcessPool if is_in_process() else WarmPool)(make_reader, layout, make_actor)
+
+
 class WarmPool:
+    """Readers and actors that have done their imports and loaded their models before the first item comes."""
+
     def __init__(
         self,
         make_reader: Callable[[], Callable[[Any], Iterable[Any]]],
@@ -91,7 +114,7 @@ class WarmPool:
             while waiting or reading:
                 while waiting and idle:
                     reader = idle.pop()
-                    read = reader.many.options(_generator_backpressure_num_objects=_AHEAD)
+                    read = with_backpressure(reader.many, _AHEAD)
                     reading[read.remote(waiting.popleft())] = reader
                 [ready], _ = ray.wait(list(reading))
                 if (message := next(ready, None)) is None:  # type: ignore[arg-type]

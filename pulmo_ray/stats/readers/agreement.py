@@ -7,14 +7,15 @@ import numpy as np
 import pandas as pd
 
 from pulmo_ray.stats.metrics import ratio
-from pulmo_ray.stats.permutation import exchanged
 from pulmo_ray.stats.readers.models import Row
 from pulmo_ray.stats.readers.reads import CONDITIONS
-from pulmo_ray.stats.resampling import Resampler, Z, estimate, permutation_p, variance
+from pulmo_ray.stats.resampling import Resampler, Z, estimate, exchanged, permutation_p, variance
 
 
 class Kappa:
     """(kappa + 1) / 2, which lies between 0 and 1, from `counts` [cases, diagnoses] of two or more readers each."""
+
+    overall_is_mean = False
 
     def __init__(self, counts: np.ndarray) -> None:
         self.keys = [("fleiss_kappa", "")]

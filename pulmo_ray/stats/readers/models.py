@@ -78,7 +78,10 @@ def effect(
     late = (reads["period"] == 2).to_numpy(float) if by_period else np.zeros(len(reads))
     arms = reads[outcome].groupby([assisted, late]).mean()
     if len(arms) < (4 if by_period else 2):
-        return {"n": len(reads), "note": "Undefined: it needs reads of both conditions" + " in each period" * by_period}
+        return {
+            "n": len(reads),
+            "note": "Undefined: it needs reads of both conditions" + (" in each period" if by_period else ""),
+        }
     if is_binary and arms.isin([0, 1]).any():
         return {"n": len(reads), "note": "Undefined: in one arm the reads are all right, or all wrong"}
     for name in adjust if is_binary else ():  # A level with no error says nothing, and has an infinite coefficient.

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.errors import InputError, many, some
+from pulmo_ray.base.errors import InputError, format_list, pluralize
 from pulmo_ray.base.spelling import fold_spelling, is_missing, key_of, one_spelling
 from pulmo_ray.base.tables import Table, read_table
 
@@ -39,7 +39,7 @@ def read_reads(url: str) -> tuple[pd.DataFrame, list[str]]:
     # "Unknown" from a reader is an answer, and a wrong one.
     given = table.cells[diagnosis]
     unread = (is_missing(given) & (given.str.casefold() != "unknown")) | is_missing(table.cells[truth])
-    notes = [f"Left out {many(unread.sum(), 'row')} without a diagnosis or a truth."] if unread.any() else []
+    notes = [f"Left out {pluralize(unread.sum(), 'row')} without a diagnosis or a truth."] if unread.any() else []
     table = table.rows(~unread)
 
     assisted = table.cells[condition].map(key_of).map(_SPELLINGS)
@@ -93,10 +93,10 @@ def read_reads(url: str) -> tuple[pd.DataFrame, list[str]]:
         said, true = set(reads[name].dropna()), set(reads["truth"])
         if said - true and true - said:
             raise InputError(
-                f"{url}: {name} has {some(sorted(said - true))} and never {some(sorted(true - said))}, which truth "
-                "has. Use the same names in both."
+                f"{url}: {name} has {format_list(sorted(said - true))} and never {format_list(sorted(true - said))}, "
+                "which truth has. Use the same names in both."
             )
         if said - true:
-            notes.append(f"Counted as wrong in {name}, being no case's truth: {some(sorted(said - true))}.")
+            notes.append(f"Counted as wrong in {name}, being no case's truth: {format_list(sorted(said - true))}.")
     order = np.lexsort((reads["assisted"], reads["case"], reads["reader"].to_numpy(object)))
     return reads.iloc[order].reset_index(drop=True), notes

@@ -1,0 +1,83 @@
+"""The one loop of `train` and `sweep`: find the unfinished trials, size them, submit them, and collect them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from pulmo_ray.base.errors import InputError, PulmoError
+from pulmo_ray.base.executor import Booking, Executor, OpenExecutor, Workers
+from pulmo_ray.base.outcome import say
+from pulmo_ray.base.progress import progress_bar
+from pulmo_ray.crossval.grid import Configuration
+from pulmo_ray.crossval.trials import Trial
+from pulmo_ray.encoders.weights import digest
+from pulmo_ray.mil.checkpoint import FoldCheckpoint
+from pulmo_ray.mil.registry import AGGREGATORS
+
+# A thread more pays only on bags of about this many bytes for each.
+_BYTES_PER_THREAD = 2**20
+# A step needs up to about 50 times its bag, so four fits with bags up to this size share a GPU of 16 GB.
+_SMALL_BAG_BYTES = 64e6
+_WORKER_START_S = 4
+_LIGHT_BAG_BYTES = 2**22
+
+
+class Scheduler:
+    """Runs the trials of a grid of configurations. An executor is opened only when there is work."""
+
+    def __init__(self, grid: Iterable[Configuration], open_executor: OpenExecutor) -> None:
+        self.grid = {configuration.name: configuration for configuration in grid}
+        self.data = next(iter(self.grid.values())).data
+        self._open_executor = open_executor
+
+    def run(
+        self, trials: list[Trial], ended: Callable[[Trial, PulmoError | None], None], waiting: Callable[[], None]
+    ) -> None:
+        """Run trials. `ended` is told of each with its failure or None, and `waiting` is called meanwhile."""
+        # The slowest aggregators go first, so that the run does not end on one.
+        trials = sorted(trials, key=lambda trial: -list(AGGREGATORS).index(trial.job.setup.design.aggregator))
+        with self._open_executor() as executor:
+            executor.require_visible(files[0] for features in self.data.features.values() for files in features.files)
+            jobs, booking = self._placed(trials, executor), self._booking(trials, executor.workers)
+            executor.run(jobs, booking, lambda number, failure: ended(trials[number], failure), waiting)
+
+    def checkpoints(self, trials: list[Trial]) -> list[FoldCheckpoint]:
+        """Return the trials' finished fits. Those that are missing are made, and any failure is raised."""
+        found = {trial.fold: trial.job.finished() for trial in trials}
+        if left := [trial for trial in trials if not found[trial.fold]]:
+            say(*(f"{t.job.url} is damaged, so fold {t.fold} is fitted again." for t in left if t.job.is_damaged))
+            with progress_bar("train", "folds", len(left)) as bar:
+
+                def ended(trial: Trial, failure: PulmoError | None) -> None:
+                    if failure:
+                        raise failure
+                    found[trial.fold] = trial.job.finished()
+                    bar.update()
+
+                self.run(left, ended, lambda: None)
+        if lost := [trial.job.url for trial in trials if not found[trial.fold]]:
+            raise InputError(f"{lost[0]} was deleted or changed while the run went on. Run it again.")
+        return list(filter(None, found.values()))
+
+    def _placed(self, trials: list[Trial], executor: Executor) -> list[Trial]:
+        files = {self.grid[trial.name].released for trial in trials}
+        shared = {file: executor.share_weights([file], digest(file)) for file in files if file}
+        place = partial(replace, device=executor.workers.device, run_on_driver=executor.run_on_driver)
+        weights = {name: shared.get(own.released) if own.released else None for name, own in self.grid.items()}
+        return [replace(trial, job=place(trial.job, released=weights[trial.name])) for trial in trials]
+
+    def _booking(self, trials: list[Trial], workers: Workers) -> Booking:
+        bag_bytes = np.concatenate([features.bag_bytes for features in self.data.features.values()])
+        # By a low estimate of the work, so that only tiny fits queue behind one worker that has imported torch.
+        steps = sum(len(trial.job.setup.train) * (trial.until or trial.job.setup.options.epochs) for trial in trials)
+        at_once = 1 + int(steps * (0.003 + 2e-8 * bag_bytes.mean()) / _WORKER_START_S)
+        is_light = bool(bag_bytes.mean() < _LIGHT_BAG_BYTES)
+        if workers.device == "cuda":
+            return Booking(1, 0.25 if bag_bytes.max() <= _SMALL_BAG_BYTES else 1, at_once, is_light)
+        # By all trials, not those that are left, so that a resumed run computes as the first did.
+        cores = workers.smallest
+        if not workers.elastic:
+            cores = min(workers.cpus // (len(self.grid) * self.data.folds), cores)
+        return Booking(max(min(cores, int(bag_bytes.mean() / _BYTES_PER_THREAD)), 1), 0, at_once, is_light)

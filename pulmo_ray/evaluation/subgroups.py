@@ -1,0 +1,75 @@
+"""The subgroups of a table of predictions, from its own columns or from a label table's."""
+
+import numpy as np
+import pandas as pd
+
+from pulmo_ray.base.errors import InputError, format_list, pluralize
+from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, find_column
+from pulmo_ray.base.spelling import fold_spelling
+from pulmo_ray.base.tables import Table
+from pulmo_ray.cohort.labels import read_clinical
+from pulmo_ray.cohort.samples import IdIndex
+from pulmo_ray.config.stats import EvaluateConfig
+from pulmo_ray.stats.predictions import Predictions
+
+MAX_GROUPS = 100
+
+
+def subgroups(found: Predictions, own: Table | None, config: EvaluateConfig) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Each group's rows, and notes. A group has the name of its value, or COLUMN=VALUE where that is ambiguous."""
+    if config.labels and not config.by:
+        raise InputError("--labels indexes subgroups. Name their column with --by.")
+    if not config.by:
+        return {}, []
+    table = read_clinical(config.labels, config, *config.by) if config.labels else own
+    assert table
+    links = _links(found, table, config) if config.labels else pd.Series(table.cells.index)
+    groups: dict[str, np.ndarray] = {}
+    notes = []
+    remedy = "" if config.labels else "Name the table that has it with --labels."
+    for column in dict.fromkeys(table.require(name, remedy=remedy) for name in config.by):
+        values = links.map(table.categories(column)).dropna()
+        by_sample = values.groupby(level=0)
+        if (several := by_sample.nunique() > 1).any():
+            names = format_list(found.sample[several.index[several]], 3)
+            raise InputError(f"{table.url}: the rows of {names} disagree on {column}, so they fit no one subgroup.")
+        values = by_sample.first()
+        if not 0 < values.nunique() <= MAX_GROUPS:
+            raise InputError(f"{table.url}: {column} has {values.nunique():,} values; --by takes 1 to {MAX_GROUPS}.")
+        if len(values) < len(found):
+            notes.append(
+                f"{pluralize(len(found) - len(values), 'sample has', 'samples have')} no {column}, and so no subgroup."
+            )
+        is_plain = len(config.by) == 1 and "all" not in map(fold_spelling, values.unique())
+        groups |= {v if is_plain else f"{column}={v}": rows.index.to_numpy() for v, rows in values.groupby(values)}
+    return groups, notes
+
+
+def _links(found: Predictions, table: Table, config: EvaluateConfig) -> pd.Series:
+    """The table's rows for each sample: those of its slides; or its patient's, if it or the table has no slide ids."""
+    slide = find_column(table, config.slide_col, SLIDE_COLUMNS)
+    patient = table.find(*filter(None, [config.patient_col]), *PATIENT_COLUMNS)
+    if not slide and not patient:
+        raise InputError(
+            f"{table.url} has no column of slides or patients. Name one with --slide-col or --patient-col."
+        )
+    links: dict[int, list[int]] = {}
+    for column, ids in [(slide, found.sample), (patient, found.patient)]:
+        if column:
+            cells = table.cells[column]
+            names = cells.str.split(";").explode().str.strip() if column == slide else barcodes(cells).fillna(cells)
+            owners: dict[str, list[int]] = {}
+            for sample, name in enumerate(ids):
+                for part in name.split(";") if column == slide else [name]:
+                    owners.setdefault(part.strip(), []).append(sample)
+            index, known = IdIndex(owners), set(links)
+            for row, name in names.items():
+                for sample in owners.get(index.find(name) or "", ()):
+                    # A slide that the table leaves out may differ from the patient's others, as in its stain.
+                    if sample not in known and (not known or found.sample[sample] == found.patient[sample]):
+                        links.setdefault(sample, []).append(row)
+    if not links:
+        raise InputError(
+            f"{table.url} matches none of the predictions, whose samples are {format_list(found.sample, 3)}."
+        )
+    return pd.Series(links).explode()

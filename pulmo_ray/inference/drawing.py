@@ -1,0 +1,71 @@
+"""A bag's attention as pictures of its slides."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pulmo_ray.base.errors import InputError, SlideError
+from pulmo_ray.base.records import Transform
+from pulmo_ray.config.slides import TilingOptions
+from pulmo_ray.features.ledger import Attempt
+from pulmo_ray.features.shard import Shard
+from pulmo_ray.report.heatmaps import TOP_TILE_PX, TOP_TILES, Canvas, Frame, scaled, tile_sheet
+from pulmo_ray.slides.grid import TileGrid
+from pulmo_ray.slides.opened import opened
+from pulmo_ray.slides.overview import read_overview
+from pulmo_ray.slides.sources import source_at
+from pulmo_ray.slides.tiles import read_tiles
+
+
+def by_slide(attention: np.ndarray, shards: list[Shard]) -> list[np.ndarray]:
+    """Scale a bag's attention from 0 to 1, and divide it among its slides."""
+    return np.split(scaled(attention), np.cumsum([len(shard.embeddings) for shard in shards])[:-1])
+
+
+def pictures(
+    shards: list[Shard],
+    origins: tuple[Attempt, ...],
+    attention: dict[str, np.ndarray],
+    cache_gb: float,
+    warnings: list[str],
+) -> Iterator[tuple[str, str, bytes]]:
+    """Yield each picture's model, path and content. A slide is opened once for all the models."""
+    parts = {name: by_slide(weights, shards) for name, weights in attention.items()}
+    for index, (shard, origin) in enumerate(zip(shards, origins, strict=True)):
+        if shard.corners is None or not shard.info.tile_px:
+            continue
+        tops = {name: np.argsort(-scores[index], kind="stable")[:TOP_TILES] for name, scores in parts.items()}
+        canvas, tiles, problem = canvas_of(shard, origin, np.unique(np.concatenate(list(tops.values()))), cache_gb)
+        if problem:
+            warnings.append(problem)
+        for name, top in tops.items():
+            scores, slide = parts[name][index], shard.info.slide_id
+            yield name, f"heatmaps/{slide}.png", canvas.png(scores)
+            yield name, f"heatmaps/{slide}.geojson", canvas.geojson(scores)
+            if rows := [row for row in top if row in tiles]:
+                sheet = tile_sheet([tiles[row] for row in rows], scores[rows], shard.corners[rows])
+                yield name, f"top_tiles/{slide}.jpg", sheet
+
+
+def canvas_of(
+    shard: Shard, origin: Attempt, rows: np.ndarray, cache_gb: float
+) -> tuple[Canvas, dict[int, np.ndarray], str]:
+    """Return the slide's canvas and the pixels of some tiles. If it has gone or changed, a blank canvas and why."""
+    info, corners = shard.info, shard.corners
+    assert corners is not None and info.tile_px
+    frame, backdrop, tiles, problem = Frame.of(info, corners), None, dict[int, np.ndarray](), ""
+    if info.recipe.imported_from:
+        return Canvas(info, corners, frame, None), tiles, "Imported features have no slide, so heatmaps are on white."
+    try:
+        if not origin.path or (source := source_at(origin.path)).size != origin.bytes:
+            raise SlideError(f"it is no longer at {origin.path or 'a known place'}, or has changed")
+        with opened(source, TilingOptions().tissue, cache_gb) as found:
+            slide = found.slide
+            backdrop = frame.cut_from(read_overview(slide, info.mpp or 1, frame.step).pixels, slide.size)
+            level = slide.coarsest_level(info.tile_px / TOP_TILE_PX)
+            grid = TileGrid(info.tile_px, level, corners[rows, 0], corners[rows, 1], np.ones(len(rows)))
+            for batch in read_tiles(slide, grid, [Transform(size=TOP_TILE_PX, resize=TOP_TILE_PX)], 64):
+                tiles |= dict(zip(rows[batch.rows].tolist(), batch.views[0], strict=True))
+    except (SlideError, InputError) as error:
+        problem = f"The heatmap of {info.slide_id} lacks the slide's picture: {error}"
+    return Canvas(info, corners, frame, backdrop), tiles, problem

@@ -1,0 +1,117 @@
+"""From cached predictions to a prediction's tables and page."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from pulmo_ray.base.errors import format_list, pluralize
+from pulmo_ray.base.outcome import Outcome, failures_of, summary
+from pulmo_ray.evaluation.metrics import headline_table, lead_text
+from pulmo_ray.inference.cache import PredictionCache
+from pulmo_ray.inference.models import TrainedModel
+from pulmo_ray.report.page import ATTENTION, Linked, Section, write_page
+from pulmo_ray.stats.predictions import Predictions
+from pulmo_ray.stats.resampling import Resampler
+
+_STAGES = ["tissue", "read", "encode", "predict", "heatmap"]
+_PRINTED = 5
+
+
+def predictions_of(model: TrainedModel, samples: pd.DataFrame, cache: PredictionCache) -> Predictions:
+    """The samples that have an answer, with the model's calls."""
+    found = cache.found[model.name]
+    rows = samples[samples["sample_id"].isin(found)]
+    outputs = np.array([found[sample].outputs for sample in rows["sample_id"]], float)
+    return model.task.decide(model.task.with_outputs(model.task.truth(rows), outputs), model.rule)
+
+
+def prediction_table(model: TrainedModel, samples: pd.DataFrame, cache: PredictionCache) -> pd.DataFrame:
+    found = predictions_of(model, samples, cache)
+    unknown = [name for name in ("fold", *model.task.columns) if name not in samples]
+    return model.task.prediction_table(found, model.rule, has_triage=bool(model.card.ppv)).drop(columns=unknown)
+
+
+def slide_states(cache: PredictionCache) -> pd.DataFrame:
+    """What became of each slide. Under several recipes, the worst."""
+    rows: dict[str, tuple[str, int | None, str]] = {}
+    for index in cache.indexes.values():
+        rows |= {name: ("done", None, "") for name in index.files if name not in rows}
+        for name, entry in index.entries.items():
+            if rows.get(name, ("done",))[0] == "done":
+                tiles = entry.shard.tiles if entry.shard and entry.status == "done" else 0
+                rows[name] = (entry.status, tiles, entry.reason)
+    rows |= {name: ("failed", None, reason) for name, reason in cache.failures.items()}
+    table = pd.DataFrame(
+        [(name, *rows[name]) for name in sorted(rows)], columns=["slide_id", "status", "tiles", "reason"]
+    )
+    return table.astype({"tiles": "Int64"})
+
+
+def write_predictions(cache: PredictionCache, samples: dict[str, pd.DataFrame], notes: list[str]) -> Outcome:
+    output, slides = cache.output, slide_states(cache)
+    cache.keep_only(samples)
+    tables = {name: prediction_table(model, samples[name], cache) for name, model in cache.models.items()}
+    for name, table in tables.items():
+        output.write_csv(cache.models[name].path("predictions.csv"), table)
+    seconds = pd.DataFrame([cache.seconds.get(name, {}) for name in slides["slide_id"]], columns=_STAGES, dtype=float)
+    timings = slides[["slide_id", "tiles"]].join(seconds.assign(total=seconds.sum(axis=1)).round(3))
+    output.write_csv("timings.csv", timings[slides["status"] == "done"])
+    output.write_csv("slides.csv", slides)
+
+    unanswered = slides[slides["status"] != "done"]
+    empty = slides[slides["status"] == "empty"]
+    notes = [
+        *dict.fromkeys(notes),
+        *(f"No prediction for {format_list(rows['slide_id'])}: {why}." for why, rows in empty.groupby("reason")),
+    ]
+    lead = []
+    for name, model in cache.models.items():
+        lead.append(_tally(model, tables[name]))
+        if cache.config.labels and len(tables[name]):
+            found = predictions_of(model, samples[name], cache)
+            lead += lead_text(found, headline_table(found, Resampler(), folds=1))
+        notes += model.task.rule_notes(model.rule, model.url)
+    sections = (
+        [Section("Slides without a prediction", table=unanswered.drop(columns="tiles"))] if len(unanswered) else []
+    )
+    sections += [part for name, table in tables.items() for part in _sections(cache.models[name], table, cache)]
+    page = write_page(output, "Predictions", lead, notes, sections)
+    output.delete_stale()
+    listing = output.path(("<model>/" if len(tables) > 1 else "") + "predictions.csv")
+    table = (
+        tables[""] if "" in tables else pd.concat(tables, names=["model"]).reset_index("model").reset_index(drop=True)
+    )
+    return Outcome(summary(lead + notes, predictions=listing, report=page), table, failures_of(slides))
+
+
+def _tally(model: TrainedModel, table: pd.DataFrame) -> str:
+    if 0 < len(table) <= _PRINTED:
+        text = "; ".join(
+            f"{row['sample_id']} {'is called' if row.get('call') else 'has'} {model.task.describe_row(row)}"
+            for row in table.to_dict("records")
+        )
+    else:
+        calls = table["call"].value_counts().items() if "call" in table else ()
+        text = "".join([pluralize(len(table), "prediction"), *(f"; {count:,} {call}" for call, count in calls)])
+    return f"{model.name}: {text}." if model.name else f"{text}."
+
+
+def _sections(model: TrainedModel, table: pd.DataFrame, cache: PredictionCache) -> Iterator[Section]:
+    card = model.card
+    folds = f"Fold {min(model.folds)} of" if len(model.folds) < len(card.weights) else "The folds' mean of"
+    thresholds = model.rule.thresholds
+    if card.positive in thresholds and len(card.classes) == 2:
+        thresholds = {card.positive: thresholds[card.positive]}
+    cuts = ", ".join(f"{name} from {value:.3g}" for name, value in thresholds.items())
+    rule = f"Thresholds, fixed in training: {cuts}." if cuts else "It has no thresholds."
+    text = f"{folds} {card.aggregator} on {card.recipe.encoder}. {rule}"
+    yield Section(model.name or "Calls", text, table.dropna(axis="columns", how="all") if len(table) else None)
+    pictures = [
+        Linked(model.path(path), f"{path.partition('/')[2].rpartition('.')[0]}: {caption}")
+        for row in table.to_dict("records")
+        for path in cache.found[model.name][row["sample_id"]].pictures
+        if (caption := {"png": model.task.describe_row(row), "jpg": "top tiles"}.get(path.rpartition(".")[2]))
+    ]
+    if pictures:
+        yield Section("Heatmaps", ATTENTION, pictures=pictures, level=3)

@@ -1,0 +1,1 @@
+"""The kinds of outcome. Each has one file, and no other code tells them apart."""

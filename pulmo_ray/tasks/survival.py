@@ -1,0 +1,198 @@
+"""The time until an event, such as death, which for some patients is censored."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from pulmo_ray.base.errors import InputError, pluralize
+from pulmo_ray.base.records import DecisionRule
+from pulmo_ray.base.spelling import codes_of
+from pulmo_ray.base.tables import Table, stated_codes
+from pulmo_ray.config.cohort import LabelOptions
+from pulmo_ray.config.stats import EvaluateConfig
+from pulmo_ray.stats.metrics import Concordance, Statistic
+from pulmo_ray.stats.predictions import RISK_GROUPS, Survival
+from pulmo_ray.stats.resampling import Resampler
+from pulmo_ray.stats.scores import ALL, stack_groups
+from pulmo_ray.stats.survival import follow_up, kaplan_meier, risk_groups, risk_groups_text
+from pulmo_ray.tasks.follow_up import read_survival
+from pulmo_ray.tasks.task import OWN_CALLS, Objective, RowIds, Tables, Task, count_patients, row_ids
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+BINS = 4
+
+
+@dataclass(frozen=True)
+class TimeToEvent(Task[Survival]):
+    """Logits are the hazards of four spans of time. The output is a risk [N]: minus the sum of the survival curve."""
+
+    kind = "survival"
+    record = Survival
+    option = "time"
+    columns = ("time", "event")
+    is_of_the_patient = True
+    scored_roles = ("val", "test", "train")
+    metrics = main_metrics = ("c_index",)
+    headline = "c_index"
+    figures = ("kaplan_meier",)
+    loss_name = "a likelihood of four time bins"
+    linear_model_name = "Cox"
+
+    # Labels
+
+    @classmethod
+    def read_outcomes(cls, table: Table, options: LabelOptions, notes: list[str], is_external: bool) -> pd.DataFrame:
+        return read_survival(table, options, notes)
+
+    @classmethod
+    def strata(cls, samples: pd.DataFrame) -> pd.Series:
+        return samples["event"].map({0: "censored", 1: "event"})
+
+    def require_trainable(self, samples: pd.DataFrame, train: pd.DataFrame, fold: int) -> None:
+        if not train["event"].any():
+            raise InputError(f"Fold {fold} has no event among its training patients. Check --event or --censored.")
+
+    def describe(self, samples: pd.DataFrame, options: LabelOptions) -> list[str]:
+        patients, events = pluralize(samples["patient_id"].nunique(), "patient"), int(samples["event"].sum())
+        censored = len(samples) - events
+        return [f"Survival, from {options.time}: {patients}, {events:,} with an event and {censored:,} censored."]
+
+    def truth(self, samples: pd.DataFrame) -> Survival:
+        zeros = np.zeros(len(samples))
+        time, event = (np.asarray(samples.get(column, zeros), float) for column in self.columns)
+        return Survival(*row_ids(samples), time, event == 1, zeros)
+
+    # Model
+
+    @property
+    def logits(self) -> int:
+        return BINS
+
+    def objective(self, truth: Survival, train: np.ndarray, balanced: bool) -> Objective:
+        """The discrete-time likelihood, in bins that are cut at the quartiles of the times of events."""
+        from torch.nn.functional import logsigmoid
+
+        edges = np.quantile(truth.time[train][truth.event[train]], np.arange(1, BINS) / BINS)
+        last = np.searchsorted(edges, truth.time, side="right")[:, None]
+        had_event = (np.arange(BINS) == last) & truth.event[:, None]
+        survived = (np.arange(BINS) <= last) & ~had_event
+
+        def loss(logits: "Tensor", samples: np.ndarray) -> "Tensor":
+            surviving = (logits.new_tensor(survived[samples]) * logsigmoid(-logits)).sum(dim=1)
+            return -surviving - (logits.new_tensor(had_event[samples]) * logsigmoid(logits)).sum(dim=1)
+
+        return Objective(loss, np.zeros(BINS))
+
+    def read_out(self, logits: np.ndarray) -> np.ndarray:
+        return -special.expit(-logits).cumprod(axis=1).sum(axis=1)
+
+    def is_read_out(self, outputs: np.ndarray) -> bool:
+        return outputs.ndim == 1 and bool(((outputs >= -BINS) & (outputs <= 0)).all())
+
+    def with_outputs(self, truth: Survival, outputs: np.ndarray) -> Survival:
+        return replace(truth, risk=outputs)
+
+    def outputs_of(self, found: Survival) -> np.ndarray:
+        return found.risk
+
+    def likelihood(self, truth: Survival, scores: np.ndarray) -> tuple[float, np.ndarray]:
+        """Cox's partial likelihood, with Breslow's ties."""
+        score = scores[:, 0] - scores.max()
+        moment = np.unique(truth.time, return_inverse=True)[1]
+        at_risk = np.bincount(moment, np.exp(score))[::-1].cumsum()[::-1]
+        hazard = (np.bincount(moment, truth.event) / at_risk).cumsum()[moment]
+        return (np.log(at_risk[moment]) - score)[truth.event].sum(), (np.exp(score) * hazard - truth.event)[:, None]
+
+    # Decisions
+
+    def fit_rule(self, validation: Survival, training_outputs: np.ndarray | None = None) -> DecisionRule:
+        """High risk is above the median. That needs no outcomes, so the training rows can steady it."""
+        risks = validation.risk if training_outputs is None else np.r_[validation.risk, training_outputs]
+        return DecisionRule(thresholds={"risk": 0.0}, risk_offset=float(np.median(risks)))
+
+    def decide(self, found: Survival, rule: DecisionRule) -> Survival:
+        risk, threshold = found.risk - rule.risk_offset, rule.thresholds.get("risk")
+        return replace(found, risk=risk, call=None if threshold is None else risk > threshold)
+
+    @classmethod
+    def thresholds_of_version_1(cls, thresholds: dict[str, float], folds: int) -> dict[str, float]:
+        """Its median risk is over folds of unlike scales. It fits neither any one of them nor their mean."""
+        return thresholds if folds == 1 else {}
+
+    def rule_notes(self, rule: DecisionRule, model: str) -> list[str]:
+        if rule.thresholds:
+            return []
+        return [
+            f"{model} has no threshold that fits its risks, so its calls are empty. If it was trained by an earlier "
+            "version, run the same `pulmo train` again: that keeps its folds, and gives it one."
+        ]
+
+    # Tables
+
+    @classmethod
+    def truth_columns(cls, table: Table) -> list[str] | None:
+        return [table.require(column) for column in cls.columns] if table.find("risk") else None
+
+    @classmethod
+    def read_predictions(cls, table: Table, ids: RowIds, columns: list[str]) -> Survival:
+        time, event = columns
+        times = table.numbers(time)
+        table.refuse(times < 0, time, "a time cannot be negative")
+        codes = codes_of(table.cells[event], ("0", "1", "false", "true", "no", "yes"))
+        table.refuse(codes < 0, event, "write 1 for an event, and 0 for censored")
+        calls = stated_codes(table, "call", RISK_GROUPS)
+        risk = table.numbers(table.require("risk"))
+        return Survival(*ids, times, codes % 2 == 1, risk, None if calls is None else calls == 1)
+
+    def prediction_table(self, found: Survival, rule: DecisionRule, has_triage: bool) -> pd.DataFrame:
+        return found.frame().assign(call=None) if found.call is None else found.frame()
+
+    def describe_row(self, row: Mapping[str, Any]) -> str:
+        return f"{row['call']} ({row['risk']:+.3f})" if row["call"] else f"risk {row['risk']:.3f}"
+
+    # Scores
+
+    def statistic(self, found: Survival, metrics: Sequence[str] | None = None) -> Statistic:
+        return Concordance(found)
+
+    def support(self, found: Survival, metrics: Sequence[str]) -> np.ndarray:
+        return np.array([count_patients(found, found.event)])
+
+    # Report
+
+    def table_names(self, config: EvaluateConfig) -> list[str]:
+        return ["survival", "kaplan_meier"]
+
+    def as_evaluated(self, found: Survival, config: EvaluateConfig, notes: list[str]) -> tuple[Survival, str]:
+        self.require_options(config, config.predictions)
+        if found.call is not None:
+            return found, OWN_CALLS
+        return found, "The table has no calls, so high risk is above the median of these patients, within each fold."
+
+    def tables(
+        self, groups: dict[str, Survival], reference: Survival | None, resampler: Resampler, config: EvaluateConfig
+    ) -> Tables:
+        everyone = risk_groups(groups[ALL])
+        patients = {name: everyone[everyone["patient_id"].isin(group.patient)] for name, group in groups.items()}
+        return {
+            "survival": stack_groups({name: follow_up(rows) for name, rows in patients.items()}),
+            "kaplan_meier": stack_groups({name: kaplan_meier(rows) for name, rows in patients.items()}),
+        }
+
+    def calls_text(self, found: Survival) -> str:
+        return risk_groups_text(found)
+
+    def methods_text(self) -> str:
+        return "High risk was above the median risk of the patients that each fold's model was fitted on."
+
+    def telling_cases(self, found: Survival, count: int) -> Iterator[tuple[int, str]]:
+        order = np.argsort(-pd.Series(found.risk).groupby(found.fold).rank(pct=True).to_numpy(), kind="stable")
+        for level, rows in [("High", order[:count]), ("Low", order[::-1][:count])]:
+            for row in rows:
+                yield row, f"{level} risk; {'event' if found.event[row] else 'censored'} at {found.time[row]:g}"
