@@ -20,8 +20,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# One process takes the tests of Ray, and the other those that run in process.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 accept: install
 	$(BIN)/pytest -m accept -s --timeout 3600

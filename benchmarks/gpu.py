@@ -201,7 +201,7 @@ def fits() -> Iterator[Line]:
     tiles = rng.standard_normal((count, LENGTH, 1024), np.float32)
     tiles[1::2, ::20, :256] += 3
     bags = [Bag(own.astype(np.float16), cells) for own in tiles]
-    for name in (name for name, spec in AGGREGATORS.items() if not spec.weights):
+    for name in (name for name, spec in AGGREGATORS.items() if not spec.weights and not spec.is_solver):
         design = Architecture.of(task, name, parse_settings(name, []), 1024)
         setup = FoldSetup(0, design, FitOptions(epochs=4), truth, np.arange(16), np.arange(16, count))
         for _ in range(2):  # The first builds the kernels.

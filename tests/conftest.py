@@ -19,6 +19,13 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "on_ray" in item.fixturenames or item.get_closest_marker("own_ray"):
+            item.add_marker(pytest.mark.xdist_group("ray"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def environment(request, tmp_path_factory):
     """Set before Ray starts, so that its workers have it too. Every bucket is on loopback."""

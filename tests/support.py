@@ -20,7 +20,7 @@ from pulmo_ray.features.store import Store
 from pulmo_ray.slides.generate import paint_slide, write_svs
 from pulmo_ray.slides.opened import opened
 from pulmo_ray.slides.sources import find_slides
-from pulmo_ray.stats.predictions import Classified, Survival
+from pulmo_ray.stats.predictions import Classified, Measured, Survival
 from pulmo_ray.tasks.registry import task_of
 
 TINY_VIT = {"embed_dim": 32, "depth": 1, "num_heads": 2, "patch_size": 32}
@@ -135,7 +135,12 @@ def write_store(folder, bags, encoder="toy"):
         tiles = np.asarray(tiles, np.float16)
         fingerprint = tiles.tobytes()[:32].hex()
         info = ShardInfo(
-            slide_id=name, fingerprint=fingerprint, recipe=Recipe(encoder=encoder), tiles=len(tiles), tile_px=256
+            slide_id=name,
+            fingerprint=fingerprint,
+            recipe=Recipe(encoder=encoder),
+            mpp=0.5,
+            tiles=len(tiles),
+            tile_px=256,
         )
         corners = np.column_stack([np.arange(len(tiles)) % 8, np.arange(len(tiles)) // 8]) * 256
         write_shard(Store(str(folder)).shard_url(encoder, name), Shard(info, tiles, corners, None))
@@ -222,6 +227,10 @@ def survival(time, event, risk, patient=None, fold=None):
     return Survival(
         *_ids(len(time), patient, fold), np.asarray(time, float), np.asarray(event, bool), np.asarray(risk, float)
     )
+
+
+def measured(label, prediction, patient=None, fold=None):
+    return Measured(*_ids(len(label), patient, fold), np.asarray(label, float), np.asarray(prediction, float))
 
 
 def reader_study(rng, readers=8, cases=120, effect=1.0, reader_spread=0.0):

@@ -130,7 +130,7 @@ def recognise_files(folder: str, command: str) -> set[str] | None:
     """Return the results that `command` wrote in `folder`, or None if nothing shows that it wrote there."""
     if command == "export":
         return set(_matching(folder, {"features_*.h5": r".HDF.*pulmo_ray"}))
-    marks, results = _LAYOUTS[command]
+    marks, results = _LAYOUTS.get(command, ({}, {}))
     if not any(_matching(folder, marks)):
         return None
     paths = set(_matching(folder, results))

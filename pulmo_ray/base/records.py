@@ -119,6 +119,28 @@ class DecisionRule(Record):
     risk_offset: FiniteFloat = 0.0
 
 
+class Term(Record):
+    """One column of a clinical model's design.
+
+    For a number it is `(value - centre) * gain`, and 0 where that is missing. With a `level`, it is 1 for that
+    category; the empty level stands for a missing number.
+    """
+
+    column: str
+    level: str | None = None
+    centre: FiniteFloat = 0.0
+    gain: FiniteFloat = 1.0
+
+
+class Fusion(Record):
+    """How one fold adds clinical data to its images: `image_weight * scores + design @ weight + bias`."""
+
+    image_weight: FiniteFloat
+    terms: list[Term]
+    weight: list[list[FiniteFloat]]
+    bias: list[FiniteFloat]
+
+
 # From this share of ink in a slide's ink and tissue, it counts as marked.
 INKED = 0.01
 
@@ -154,6 +176,11 @@ class ShardInfo(Origin):
     source: str = Field("", exclude=True)
 
     @property
+    def tile_um(self) -> float | None:
+        """The side of a tile: as it was cut, or else as the recipe has it."""
+        return self.tile_px * self.mpp if self.tile_px and self.mpp else self.recipe.tile_um
+
+    @property
     def origin(self) -> Origin:
         return Origin(fingerprint=self.fingerprint, mask=self.mask, mpp=self.mpp)
 
@@ -174,7 +201,8 @@ class PretrainingSlides(Record):
 
 @dataclass(frozen=True)
 class Bag:
-    """A sample's `embeddings` [N, D] and, where they are known, the `cells` [N, 2] of its tiles: column and row."""
+    """A sample's `embeddings` [N, D] and, where they are known, its tiles' `cells` [N, 2] (column and row) and side."""
 
     embeddings: "np.ndarray"
     cells: "np.ndarray | None" = None
+    tile_um: float | None = None

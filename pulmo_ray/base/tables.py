@@ -20,7 +20,6 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", *WORKBOOK_SUFFIXES)
 MAX_BYTES = 2**30
 _HEADER_WITHIN = 50
-_BOUND = r"^(?:[<>]=?|[≤≥])\s*(?=[\d.,])|\s*\+$"
 # Spreadsheets run a cell that starts like this as a formula. An apostrophe in front keeps it text.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _FOOTER = re.compile(r"(?i)((grand |sub ?)?totals?|sum|mean|average|median|count)\W*(\(?n ?= ?\d+\)?)?")
@@ -70,15 +69,17 @@ class Table:
         """A column with one spelling of each value, and NaN where it is missing."""
         return one_spelling(self.cells[column]).mask(lacks_result(self.cells[column]))
 
-    def numbers(self, column: str, *, optional: bool = False, bounds: bool = False) -> np.ndarray:
-        """Read a column of finite numbers, with decimal points or commas.
-
-        An `optional` one is NaN where it is missing. With `bounds`, `>89` and `90+` are read as 89 and 90.
-        """
-        cells = self.cells[column].str.replace(_BOUND, "", regex=True) if bounds else self.cells[column]
+    def require_plain_commas(self, column: str) -> None:
+        """Refuse a column of numbers in which every comma may mark either decimals or thousands."""
+        cells = self.cells[column]
         commas = cells[cells.str.contains(",", regex=False)]
         if len(commas) and commas.str.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}").all():
             self.refuse(cells.isin(commas), column, "the comma may mark decimals or thousands. Write it without")
+
+    def numbers(self, column: str, *, optional: bool = False) -> np.ndarray:
+        """Read a column of finite numbers, with decimal points or commas. An `optional` one is NaN where missing."""
+        self.require_plain_commas(column)
+        cells = self.cells[column]
         plain = cells.str.replace(",", ".", regex=False).str.replace("−", "-", regex=False)
         percent = plain.str.endswith("%").to_numpy()
         plain = plain.str.rstrip("% \u00a0")

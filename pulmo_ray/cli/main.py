@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 from pulmo_ray.base.buckets import stop_waiting
 from pulmo_ray.base.errors import InputError, PulmoError, suggest
 from pulmo_ray.base.outcome import Outcome, say
-from pulmo_ray.config.options import flag
+from pulmo_ray.config.options import Options, flag
 from pulmo_ray.config.verbs import VERBS, Verb
 from pulmo_ray.pipelines.functions import FUNCTIONS
 
@@ -38,18 +38,18 @@ class _Once(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
-def _add_option(parser: argparse.ArgumentParser, name: str, field: FieldInfo, positional: bool) -> None:
+def _add_option(parser: argparse.ArgumentParser, name: str, field: FieldInfo, config: type[Options]) -> None:
     shown = not field.is_required() and field.default not in (None, False, [])
     default = ", ".join(field.default) if isinstance(field.default, list) else field.default
     text = f"{field.description} Default: {default}." if shown else str(field.description)
     how: dict[str, Any] = {"help": text.replace("%", "%%")}
     origin = get_origin(field.annotation)
-    if positional:
+    if name == config.positional:
         parser.add_argument(name, metavar=name.upper(), nargs="+" if origin is list else None, **how)
         return
     if field.annotation is bool:
         how["action"] = "store_true"
-    elif origin is list:
+    elif origin is list or name in config.repeatable:
         how["action"] = "append"
     else:
         how["action"] = _Once
@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
         command = groups[group].add_parser(word, help=verb.help, description=verb.help, allow_abbrev=False)
         command.set_defaults(verb=verb)
         for name, field in verb.fields.items():
-            _add_option(command, name, field, name == verb.config.positional)
+            _add_option(command, name, field, verb.config)
     return parser
 
 

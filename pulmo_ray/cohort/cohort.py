@@ -10,7 +10,7 @@ from pulmo_ray.cohort.given_splits import read_splits
 from pulmo_ray.cohort.labels import read_labels, site_of
 from pulmo_ray.cohort.overlap import Contents
 from pulmo_ray.cohort.samples import Matched, conflicts, make_samples, match_slides, namesakes
-from pulmo_ray.cohort.splits import make_splits, require_trainable, split_table
+from pulmo_ray.cohort.splits import make_splits, patient_roles, require_trainable
 from pulmo_ray.config.cohort import CohortOptions
 from pulmo_ray.config.train import TaskOptions
 from pulmo_ray.tasks.registry import AnyTask, kind_of_options
@@ -27,6 +27,10 @@ class Cohort:
     notes: list[str]
     table: Table
 
+    @property
+    def roles(self) -> pd.DataFrame:
+        return patient_roles(self.samples, self.splits)
+
 
 def read_samples(
     options: CohortOptions, contents: Contents, *expect: str | None, is_external: bool = False
@@ -41,33 +45,34 @@ def read_samples(
     return labels.table, make_samples(matched.slides, options), replace(matched, notes=labels.notes + matched.notes)
 
 
-def build_cohort(config: TaskOptions, contents: Contents, split_as: Cohort | None = None) -> Cohort:
-    """Patients keep the roles that they have in `split_as`."""
+def build_cohort(config: TaskOptions, contents: Contents, roles: pd.DataFrame | None = None) -> Cohort:
+    """Make a task's samples, and split them. Patients keep any `roles` that they are given."""
     table, samples, matched = read_samples(config, contents, config.holdout_by)
     kind = kind_of_options(config)
     assert kind
     task = kind.of_samples(samples, config)
     samples["stratum"] = task.strata(samples)
     notes = list(matched.notes)
-    if split_as:
-        roles = split_table(split_as.samples, split_as.splits).drop(columns="sample_id").drop_duplicates()
+    if roles is not None:
         splits = roles.merge(samples["patient_id"].rename_axis("sample").reset_index())
         splits = splits.sort_values(["fold", "sample"], ignore_index=True)[["sample", "fold", "role"]]
     elif config.splits:
         splits, remarks = read_splits(samples, config, config)
         notes += remarks
-    elif config.holdout_by:
-        sites = site_of(table, matched.slides.groupby("row")["patient"].first(), config.holdout_by)
-        if sites is None:
-            table.require(config.holdout_by)
-        splits = make_splits(samples, config, _by_patient(matched.slides, sites, config))
     else:
-        splits = make_splits(samples, config)
+        splits = make_splits(samples, config, sites_to_hold_out(table, matched, config))
     require_trainable(task, samples, splits)
     return Cohort(samples, splits, task, matched.unmatched, notes, table)
 
 
-def _by_patient(slides: pd.DataFrame, sites: pd.Series, config: TaskOptions) -> pd.Series:
+def sites_to_hold_out(table: Table, matched: Matched, config: TaskOptions) -> pd.Series | None:
+    """Return each patient's value of --holdout-by, if that is given."""
+    if not config.holdout_by:
+        return None
+    slides = matched.slides
+    sites = site_of(table, slides.groupby("row")["patient"].first(), config.holdout_by)
+    if sites is None:
+        table.require(config.holdout_by)
     values = slides["row"].map(sites).groupby(slides["patient"])
     if (unclear := values.nunique() != 1).any():
         raise InputError(

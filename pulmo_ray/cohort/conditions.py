@@ -1,17 +1,16 @@
 """Which rows of a table meet a condition of --where."""
 
-import operator
 import re
 
 import numpy as np
-import pandas as pd
 
 from pulmo_ray.base.errors import InputError, pluralize
+from pulmo_ray.base.measurements import parse_range, read_ranges
 from pulmo_ray.base.spelling import has_value, lacks_result
 from pulmo_ray.base.tables import Table
 
 _CONDITION = re.compile(r"(.+?)\s*(!=|>=|<=|==?|>|<)\s*(.*)", re.DOTALL)
-_ORDERS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
+_ORDERS = (">", ">=", "<", "<=")
 
 
 def parse_condition(text: str) -> tuple[str, str, str]:
@@ -24,11 +23,15 @@ def meets(table: Table, name: str, relation: str, value: str) -> np.ndarray:
     """A row without a value meets no condition on it."""
     column, where = table.require(name), f"--where {name}{relation}{value}"
     if relation in _ORDERS:
-        if np.isnan(bound := pd.to_numeric(value.removesuffix("%"), errors="coerce")):
+        if (wanted := parse_range(relation + value)) is None:
             raise InputError(f"{where}: '{value}' is not a number.")
         if value.endswith("%") != table.cells[column].str.endswith("%").any():
             raise InputError(f"{where}: write the number with a % sign if, and only if, {column} has them.")
-        return _ORDERS[relation](table.numbers(column, optional=True), bound / 100 if value.endswith("%") else bound)
+        ranges = read_ranges(table, column)
+        inside = np.array([bool(found and wanted.holds(found)) for found in ranges], bool)
+        touching = np.array([bool(found and wanted.meets(found)) for found in ranges], bool)
+        table.refuse(touching & ~inside, column, f"that may or may not meet {where}. Correct it, or move the limit")
+        return inside
     equal = has_value(table.cells[column], value, where)
     return (~equal & ~lacks_result(table.cells[column]) if relation == "!=" else equal).to_numpy()
 

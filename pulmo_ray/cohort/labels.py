@@ -51,8 +51,7 @@ class Labels:
 
 def read_labels(url: str, options: LabelOptions, *expect: str | None, is_external: bool = False) -> Labels:
     conditions = [parse_condition(text) for text in options.where]
-    named = [options.target, options.time, options.last_contact, *(column for column, _, _ in conditions)]
-    named += [text.partition("=")[0] for text in (options.event, options.censored) if text]
+    named = [*options.outcome_columns, *(column for column, _, _ in conditions)]
     whole = read_clinical(url, options, *named, *expect)
     notes: list[str] = []
     table = apply_conditions(whole, options.where, notes)

@@ -9,6 +9,8 @@ from pulmo_ray.config.cohort import HOLDOUT_VALIDATION, VALIDATION_SHARE, SplitO
 from pulmo_ray.tasks.registry import AnyTask
 
 ROLES = ("train", "val", "test")
+# The column that marks samples whose strata are those of several targets together.
+IS_JOINT = "is_joint"
 SPELL_APART = "If they are one person, spell them alike; if they are two, give them ids that clearly differ."
 
 
@@ -26,8 +28,14 @@ def _shuffled(samples: pd.DataFrame, rng: np.random.Generator) -> pd.Series:
 
 
 def _carve(samples: pd.DataFrame, share: float, rng: np.random.Generator) -> pd.Series:
-    """Which samples are of a `share` of each stratum's patients: at least one of them, but never all."""
+    """Which samples are of a `share` of each stratum's patients: at least one of them, but never all.
+
+    A panel has too many strata for that. Its patients are taken at even steps, in the order of their strata.
+    """
     strata = _shuffled(samples, rng)
+    if IS_JOINT in samples:
+        steps = np.diff((share * np.arange(len(strata) + 1) + rng.random()).astype(int))
+        return samples["group"].map(pd.Series(steps > 0, strata.index))
     size = strata.groupby(strata).transform("size")
     chosen = strata.groupby(strata).cumcount() < np.minimum(np.maximum((share * size).round(), 1), size - 1)
     return samples["group"].map(chosen)
@@ -94,3 +102,8 @@ def require_trainable(task: AnyTask, samples: pd.DataFrame, splits: pd.DataFrame
 def split_table(samples: pd.DataFrame, splits: pd.DataFrame) -> pd.DataFrame:
     """The rows of splits.csv."""
     return splits.join(samples[["sample_id", "patient_id"]], on="sample")[["sample_id", "patient_id", "fold", "role"]]
+
+
+def patient_roles(samples: pd.DataFrame, splits: pd.DataFrame) -> pd.DataFrame:
+    """Tabulate each `patient_id`'s `role` in each `fold`."""
+    return split_table(samples, splits).drop(columns="sample_id").drop_duplicates(ignore_index=True)

@@ -8,14 +8,24 @@ from pulmo_ray.config.options import IdOptions, Location, OneOrMore, SeedOptions
 
 # Of a fold's training patients; and beside a hold-out, of all patients.
 VALIDATION_SHARE, HOLDOUT_VALIDATION = 0.2, 0.1
+_OF_TARGET, _OF_TIME = ("kind", "classes", "order"), ("start", "event", "censored", "last_contact")
+# The options that say what is predicted.
+OUTCOME_OPTIONS = ("target", *_OF_TARGET, "time", *_OF_TIME)
 
 
 class LabelOptions(IdOptions):
-    target: str | None = Field(None, description="The column of classes to predict.")
-    classes: Annotated[list[Text], OneOrMore] = Field(
-        [], description="A class to keep, or NAME=A,B to merge labels. May be repeated; labels not named are dropped."
+    target: str | None = Field(None, description="The column to predict.")
+    kind: Literal["classification", "ordinal", "regression"] | None = Field(
+        None, description="What --target is: classification, ordinal or regression. Default: classes."
     )
+    classes: Annotated[list[Text], OneOrMore] = Field(
+        [],
+        description="A class to keep; NAME=A,B to merge labels; or NAME=<30, NAME=30-49, NAME=>=50 to cut a number. "
+        "May be repeated; labels not named are dropped.",
+    )
+    order: Annotated[list[Text], OneOrMore] = Field([], description="The classes from lowest to highest: A,B,C.")
     time: str | None = Field(None, description="For survival, in place of --target: the column of follow-up times.")
+    start: str | None = Field(None, description="Column of the dates that time runs from, if --time holds dates.")
     event: str | None = Field(None, description="Column in which 1 means an event; or COLUMN=VALUE for another value.")
     censored: str | None = Field(None, description="Column in which 1 means censored; or COLUMN=VALUE.")
     last_contact: str | None = Field(None, description="Column of times for those alive, if --time has only deaths.")
@@ -36,12 +46,23 @@ class LabelOptions(IdOptions):
         """The column that names what is predicted."""
         return self.target or self.time
 
+    @property
+    def outcome_columns(self) -> list[str]:
+        """The names of the columns that the outcome is read from."""
+        events = [text.partition("=")[0] for text in (self.event, self.censored) if text]
+        return [name for name in (self.target, self.time, self.last_contact, self.start, *events) if name]
+
+    @property
+    def time_label(self) -> str | None:
+        """What an axis of time is called. A column's name mostly tells its unit."""
+        return f"days from {self.start}" if self.start else self.time
+
     @model_validator(mode="after")
     def _one_task(self) -> Self:
-        for first, second in [("target", "time"), ("event", "censored"), ("classes", "time")]:
+        for first, second in [("target", "time"), ("event", "censored"), *((name, "time") for name in _OF_TARGET)]:
             if getattr(self, first) and getattr(self, second):
                 raise ValueError(f"Give {flag(first)} or {flag(second)}, not both.")
-        for name in ("event", "censored", "last_contact"):
+        for name in _OF_TIME:
             if getattr(self, name) and not self.time:
                 raise ValueError(f"{flag(name)} is for survival, and needs --time.")
         return self

@@ -10,7 +10,7 @@ from pulmo_ray.config.options import Location, Options
 class ImportConfig(Options):
     positional = "folder"
     tables = ("slides",)
-    folder: Location = Field(description="Features written by TRIDENT, CLAM, PrePATH or STAMP.")
+    folder: Location = Field(description="Features of tiles or of whole slides, from TRIDENT, CLAM, PrePATH or STAMP.")
     encoder: str = Field(description="The name to store them under.")
     out: Location = Field(description="The feature store.")
     mpp: float | None = Field(

@@ -51,6 +51,8 @@ class Options(BaseModel):
         frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
     positional: ClassVar[str | None] = None
+    # Options of one value that may be given several times all the same.
+    repeatable: ClassVar[tuple[str, ...]] = ()
     # The CSV files that the verb writes in `out`.
     tables: ClassVar[tuple[str, ...]] = ()
 
@@ -60,7 +62,7 @@ class Options(BaseModel):
         declared = [name for base in cls.__mro__ for name in inspect.get_annotations(base)]
         fields = cls.model_fields
         names = sorted(fields, key=lambda n: (n != cls.positional, not fields[n].is_required(), declared.index(n)))
-        return {name: fields[name] for name in names}
+        return {name: fields[name] for name in names if fields[name].repr}
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:

@@ -7,13 +7,14 @@ from pydantic import Field, model_validator
 from pulmo_ray.config.cohort import CohortOptions
 from pulmo_ray.config.options import Location, OneOrMore, Options, Text
 from pulmo_ray.config.slides import EncodeOptions
+from pulmo_ray.config.stats import StageOptions
 
 
-class PredictConfig(EncodeOptions, CohortOptions):
-    tables = ("predictions", "timings", "slides")
+class PredictConfig(EncodeOptions, CohortOptions, StageOptions):
+    tables = ("predictions", "timings", "slides", "stages")
     slides: Location = Field(description="A slide, a folder of slides, a table with a path column, or a feature store.")
     model: Annotated[list[Location], OneOrMore] = Field(
-        min_length=1, description="The model folder of a run. May be repeated."
+        min_length=1, description="The model folder of a run, or a panel's folder. May be repeated."
     )
     out: Location = Field(description="Folder for predictions.csv, timings.csv, heatmaps and report.html.")
     fold: int | None = Field(None, ge=0, description="Use this fold's model alone. Default: the mean of all.")
@@ -37,8 +38,8 @@ class PredictConfig(EncodeOptions, CohortOptions):
 
     @model_validator(mode="after")
     def _watching(self) -> Self:
-        if self.watch and self.labels:
-            raise ValueError("--watch answers slides one by one, as they come. Leave out --labels.")
+        if self.watch and (self.labels or self.stage):
+            raise ValueError("--watch answers slides one by one, as they come. Leave out --labels and --stage.")
         if not self.watch and self.until_idle is not None:
             raise ValueError("--until-idle needs --watch.")
         return self

@@ -4,9 +4,33 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from pulmo_ray.config.options import ClusterOptions, IdOptions, Location, OneOrMore, PatientOptions, SeedOptions, Text
+from pulmo_ray.config.options import (
+    ClusterOptions,
+    IdOptions,
+    Location,
+    OneOrMore,
+    Options,
+    PatientOptions,
+    SeedOptions,
+    Text,
+)
 
-Metric = Literal["auc", "accuracy", "sensitivity", "specificity", "ppv", "npv", "f1", "brier", "c_index"]
+Metric = Literal[
+    "auc",
+    "accuracy",
+    "sensitivity",
+    "specificity",
+    "ppv",
+    "npv",
+    "f1",
+    "brier",
+    "kappa",
+    "c_index",
+    "spearman",
+    "mae",
+    "r2",
+    "concordance",
+]
 
 
 class ResamplingOptions(SeedOptions):
@@ -23,18 +47,36 @@ class IntervalOptions(ResamplingOptions):
     )
 
 
-class EvaluateConfig(IdOptions, IntervalOptions, ClusterOptions):
+class OrderOptions(Options):
+    order: Annotated[list[Text], OneOrMore] = Field(
+        [], description="The classes from lowest to highest, as A,B,C, if the table does not say. It adds kappa."
+    )
+
+
+class StageOptions(IdOptions):
+    labels: Location | None = None
+    stage: Literal["camelyon17", "lung"] | None = Field(
+        None,
+        description="Give each patient's pN from the calls of their nodes: camelyon17, or lung, which needs the "
+        "columns station and side in --labels.",
+    )
+
+
+class EvaluateConfig(OrderOptions, StageOptions, IntervalOptions, ClusterOptions):
     positional = "predictions"
     tables = (
         *("metrics", "confusion", "errors", "roc", "calibration", "decision_curve"),
-        *("operating_points", "triage", "survival", "kaplan_meier"),
+        *("operating_points", "triage", "survival", "kaplan_meier", "agreement", "stages"),
     )
     predictions: Location = Field(
-        description="Table of sample_id, patient_id, any fold; and label and prob_<class>, or time, event and risk."
+        description="Table of sample_id, patient_id, any fold; and label with prob_<class> or prediction, or time, "
+        "event and risk."
     )
     out: Location = Field(description="Folder for metrics.csv, the other tables and report.html.")
     by: Annotated[list[Text], OneOrMore] = Field([], description="Column of subgroups, such as site. May be repeated.")
-    labels: Location | None = Field(None, description="Table with the --by columns, if the predictions lack them.")
+    labels: Location | None = Field(
+        None, description="Table with the columns of --by or --stage, if the predictions lack them."
+    )
     positive: str | None = Field(
         None, description="The positive class of two. Default: the table's own, or a usual one, or the last."
     )
@@ -49,13 +91,13 @@ class EvaluateConfig(IdOptions, IntervalOptions, ClusterOptions):
     npv: float | None = Field(None, gt=0, lt=1, description="Find triage thresholds whose NPV surely meets this bar.")
 
 
-class CompareConfig(PatientOptions, PermutationOptions, IntervalOptions, ClusterOptions):
+class CompareConfig(OrderOptions, PatientOptions, PermutationOptions, IntervalOptions, ClusterOptions):
     positional = "predictions"
     tables = ("comparisons",)
     predictions: Annotated[list[Location], OneOrMore] = Field(description="Two or more tables of predictions.")
     out: Location = Field(description="Folder for comparisons.csv and report.html.")
     metric: Annotated[list[Metric], OneOrMore] = Field(
-        [], description="Metric to compare, named as in metrics.csv. May be repeated. Default: auc, or c_index."
+        [], description="Metric to compare, named as in metrics.csv. May be repeated. Default: the headline one."
     )
     against_first: bool = Field(False, description="Compare the first table with each other one, not every pair.")
     independent: bool = Field(False, description="The tables are of different cohorts, not of the same samples.")

@@ -1,4 +1,4 @@
-"""The baselines of a sweep, on its own folds."""
+"""Models of a table's columns, alone and with the images, on a run's own folds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,20 +6,30 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.cohort.covariates import design_matrix, read_covariates, read_sites
-from pulmo_ray.cohort.splits import ROLES
-from pulmo_ray.config.train import SweepConfig
-from pulmo_ray.crossval.clinical_models import blend, linear_scores
-from pulmo_ray.crossval.plan import CrossValidationData
-from pulmo_ray.crossval.results import Outputs, out_of_fold
+from pulmo_ray.base.manifest import Output
+from pulmo_ray.base.records import Fusion, Term
+from pulmo_ray.cohort.covariates import design_matrix, read_covariates, read_sites, terms_of
+from pulmo_ray.config.train import TaskOptions
+from pulmo_ray.crossval.outputs import Outputs, held_out_role, out_of_fold
+from pulmo_ray.crossval.plan import FOCUS_MM, HELD_OUT, CrossValidationData
 from pulmo_ray.evaluation.comparison import compare
 from pulmo_ray.evaluation.metrics import headline_estimate
+from pulmo_ray.inference.fusion import fused
+from pulmo_ray.mil.linear import LinearFit, fit_linear, fit_weights
+from pulmo_ray.report.page import p_text
 from pulmo_ray.stats.predictions import Predictions
 from pulmo_ray.stats.resampling import Resampler
-from pulmo_ray.stats.scores import overall_rows
+from pulmo_ray.stats.scores import interval_text, overall_rows
 
-IMAGES = "images"
-NAMES = ("site alone", "clinical alone", "images and clinical")
+IMAGES, LINEAR, SITE, CLINICAL, COMBINED = NAMES = (
+    "images",
+    "linear on the mean",
+    "site alone",
+    "clinical alone",
+    "images and clinical",
+)
+# The weights of images and of clinical data are near 1 unless the rows show otherwise.
+_WEIGHT_SD = 0.5
 
 
 def baseline_file(name: str) -> str:
@@ -28,56 +38,101 @@ def baseline_file(name: str) -> str:
 
 @dataclass(frozen=True)
 class Baselines:
+    """With `fuse`, the run's own model is that of images and clinical data, and the images alone are a baseline."""
+
     data: CrossValidationData
     sites: pd.Series | None
     covariates: pd.DataFrame
+    fuse: bool
 
     @classmethod
-    def of(cls, data: CrossValidationData, config: SweepConfig) -> "Baselines":
-        return cls(data, read_sites(data.cohort, config), read_covariates(data.cohort, config.covariates, config))
+    def of(cls, data: CrossValidationData, config: TaskOptions) -> "Baselines":
+        covariates = read_covariates(data.cohort, config.covariates, config)
+        return cls(data, read_sites(data.cohort, config), covariates, config.fuse)
 
-    def _scores(self, columns: pd.DataFrame, fold: int, *roles: str) -> np.ndarray:
-        fitted = np.concatenate([self.data.rows(fold, role) for role in roles])
-        return linear_scores(self.data.truth, design_matrix(columns, fitted), fitted)
+    def _fit(self, columns: pd.DataFrame, fold: int) -> tuple[list[Term], LinearFit]:
+        rows = self.data.rows(fold, HELD_OUT)
+        terms = terms_of(columns.iloc[rows])
+        return terms, fit_linear(self.data.task, self.data.truth.rows(rows), design_matrix(columns.iloc[rows], terms))
 
     def _alone(self, columns: pd.DataFrame) -> Predictions:
         data, outputs = self.data, []
         for fold in range(data.folds):
-            values = data.task.as_outputs(self._scores(columns, fold, "train", "val"))
-            outputs.append({role: values[data.rows(fold, role)] for role in ROLES})
+            terms, fit = self._fit(columns, fold)
+            tested = design_matrix(columns.iloc[data.rows(fold, "test")], terms) @ fit.weight + fit.bias
+            outputs.append({HELD_OUT: data.task.as_outputs(fit.held_out), "test": data.task.as_outputs(tested)})
         return out_of_fold(data, outputs)
 
-    def _combined(self, images: Sequence[Outputs]) -> Predictions:
-        """Both models are fitted on training rows, and their weights on validation rows, where neither has an edge."""
-        data, outputs = self.data, []
-        for fold in range(data.folds):
-            clinical = self._scores(self.covariates, fold, "train")
-            # Without its own prior, which the model of images has already.
-            clinical -= self._scores(pd.DataFrame({"": np.zeros(len(clinical))}), fold, "train")
-            parts = {
-                role: np.stack([data.task.as_scores(values), clinical[data.rows(fold, role)]])
-                for role, values in images[fold].items()
-            }
-            weights = blend(data.truth.rows(data.rows(fold, "val")), parts["val"])
-            outputs.append({role: data.task.as_outputs(np.tensordot(weights, own, 1)) for role, own in parts.items()})
-        return out_of_fold(data, outputs)
+    def fusions(self, images: Sequence[Outputs]) -> list[Fusion]:
+        """Weigh each fold's images against its clinical model, on rows that neither was fitted on."""
+        data, fusions = self.data, []
+        for fold, outputs in enumerate(images):
+            terms, clinical = self._fit(self.covariates, fold)
+            rows = data.rows(fold, role := held_out_role(outputs))
+            # The validation rows are the last of those that are held out.
+            parts = np.stack([data.task.as_scores(outputs[role]), clinical.held_out[-len(rows) :]])
+            weights, offset = fit_weights(data.task, data.truth.rows(rows), parts, 1.0, _WEIGHT_SD, 0.0)
+            fit = clinical.rescaled(weights[1], offset)
+            fusions.append(
+                Fusion(image_weight=weights[0], terms=terms, weight=fit.weight.tolist(), bias=fit.bias.tolist())
+            )
+        return fusions
 
-    def predictions(self, images: Sequence[Outputs]) -> dict[str, Predictions]:
-        """`images` has each fold's outputs of the model of images."""
-        found = {} if self.sites is None else {"site alone": self._alone(self.sites.to_frame())}
-        if len(self.covariates.columns):
-            found |= {"clinical alone": self._alone(self.covariates), "images and clinical": self._combined(images)}
-        return found
+    def combined(self, images: Sequence[Outputs]) -> list[Outputs]:
+        def own(fold: int, fusion: Fusion, role: str) -> np.ndarray:
+            if role == FOCUS_MM:
+                return images[fold][role]
+            return fused(self.data.task, fusion, images[fold][role], self.covariates.iloc[self.data.rows(fold, role)])
 
-    def table(self, images: Predictions, others: dict[str, Predictions], resampler: Resampler) -> pd.DataFrame:
-        """Each `difference` is the model of images minus the baseline."""
-        models = {IMAGES: images} | others
-        rows = {name: headline_estimate(found, resampler) for name, found in models.items()}
+        fusions = enumerate(self.fusions(images))
+        return [{role: own(fold, fusion, role) for role in images[fold]} for fold, fusion in fusions]
+
+    def predictions(self, images: Sequence[Outputs], linear: Sequence[Outputs] = ()) -> dict[str, Predictions]:
+        """Gather every model's predictions by name, with the run's own first."""
+        found = {IMAGES: out_of_fold(self.data, images)}
+        if linear:
+            found[LINEAR] = out_of_fold(self.data, linear)
         if self.sites is not None:
-            sites = pd.factorize(self.sites.set_axis(self.data.truth.sample)[images.sample], use_na_sentinel=False)[0]
-            rows["images, within sites"] = headline_estimate(images, resampler, sites)
-        table = pd.DataFrame(rows, ["value", "low", "high"]).T.rename_axis("model")
-        table.insert(0, "metric", self.data.task.headline)
-        tests = compare(models, [self.data.task.headline], resampler, against_first=True)
-        tests = overall_rows(tests).set_index("b")
-        return table.join(tests[["difference", "p", "p_adjusted"]]).reset_index()
+            found[SITE] = self._alone(self.sites.astype(object).rename("site").to_frame())
+        if len(self.covariates.columns):
+            found |= {CLINICAL: self._alone(self.covariates), COMBINED: out_of_fold(self.data, self.combined(images))}
+        return {COMBINED: found[COMBINED]} | found if self.fuse else found
+
+    def write(
+        self, models: dict[str, Predictions], resampler: Resampler, output: Output
+    ) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Write baselines.csv and the baselines' predictions. Return that table, and the tests that it sums up.
+
+        Each `difference` is the first model minus the baseline.
+        """
+        task, others = self.data.task, list(models)[1:]
+        rows = {name: (task.headline, *headline_estimate(found, resampler)) for name, found in models.items()}
+        if self.sites is not None:
+            by_sample = self.sites.set_axis(self.data.truth.sample)[models[IMAGES].sample]
+            sites = pd.factorize(by_sample, use_na_sentinel=False)[0]
+            rows["images, within sites"] = task.rank_metric, *headline_estimate(models[IMAGES], resampler, sites)
+        table = pd.DataFrame.from_dict(rows, "index", columns=["metric", "value", "low", "high"]).rename_axis("model")
+        tests = compare(models, [task.headline], resampler, against_first=True)
+        paired = overall_rows(tests).set_index("b").rename(columns={"low": "difference_low", "high": "difference_high"})
+        table = table.join(paired[["difference", "difference_low", "difference_high", "p", "p_adjusted"]])
+        table = table.assign(predictions=pd.Series({name: baseline_file(name) for name in others})).reset_index()
+        for name in others:
+            output.write_csv(baseline_file(name), models[name].frame())
+        output.write_csv("baselines.csv", table)
+        return table, tests
+
+    def lead(self, table: pd.DataFrame) -> list[str]:
+        """Say what the images add to the clinical data, and the other way round."""
+        if not self.fuse:
+            return []
+        rows, lines = table.set_index("model"), []
+        for baseline, alone, added in [
+            (CLINICAL, "Clinical data", "The images add"),
+            (IMAGES, "Images", "Clinical data add"),
+        ]:
+            row = rows.loc[baseline]
+            gain = interval_text(row["difference"], row["difference_low"], row["difference_high"])
+            lines.append(
+                f"{alone} alone score {row['value']:.3f}. {added} {gain}, p {p_text(row['p']) or 'undefined'}."
+            )
+        return lines

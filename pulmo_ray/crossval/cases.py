@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pulmo_ray.base.log import log
-from pulmo_ray.crossval.results import out_of_fold
+from pulmo_ray.crossval.outputs import out_of_fold
 from pulmo_ray.crossval.sweep_state import SweepState
 from pulmo_ray.features.bags import bag_of
 from pulmo_ray.features.ledger import read_ledger
@@ -33,7 +33,7 @@ def case_sections(state: SweepState) -> Iterator[Section]:
             fit = job.read()
             if not fit or not fit.is_finished or not all(s.info.tile_px and s.info.slide_id in entries for s in shards):
                 continue
-            attention = ensemble([load_model(job.setup.design, fit.model_file(), job.url)], bag_of(shards))[1]
+            attention = ensemble([load_model(job.setup.design, fit.model_file(), job.url)], bag_of(shards)).attention
             if attention is None or any(shard.corners is None for shard in shards):
                 continue
             shard, scores = max(zip(shards, by_slide(attention, shards), strict=True), key=lambda pair: pair[1].max())

@@ -9,20 +9,23 @@ import numpy as np
 import torch
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.devices import prepare_process
+from pulmo_ray.base.devices import place_in_group, prepare_process
 from pulmo_ray.base.documents import key_for
 from pulmo_ray.base.executor import Weights, run_here
 from pulmo_ray.base.format_1_keys import format_1_key, spell_record
 from pulmo_ray.base.states import unpack_state
+from pulmo_ray.base.threads import map_ahead
 from pulmo_ray.cohort.splits import ROLES
 from pulmo_ray.crossval.grid import Configuration
+from pulmo_ray.crossval.plan import FOCUS_MM, HELD_OUT
 from pulmo_ray.encoders.weights import digest
 from pulmo_ray.features.bags import Bags
 from pulmo_ray.mil.card import find_card, fold_file
 from pulmo_ray.mil.checkpoint import FoldCheckpoint
 from pulmo_ray.mil.fit import Fit, FoldSetup
-from pulmo_ray.mil.model import Model
+from pulmo_ray.mil.model import Model, ensemble
 from pulmo_ray.mil.registry import AGGREGATORS
+from pulmo_ray.mil.solve import solve
 from pulmo_ray.tasks.registry import AnyTask
 
 
@@ -55,7 +58,12 @@ class FoldJob:
     def rows(self) -> dict[str, np.ndarray]:
         """The samples whose outputs are kept, by role."""
         rows = {"train": self.setup.train, "val": self.setup.val, "test": self.test}
-        return {role: rows[role] for role in self.task.scored_roles}
+        rows = {role: rows[role] for role in self.task.scored_roles}
+        return rows | {HELD_OUT: np.r_[self.setup.train, self.setup.val]} if self.is_solver else rows
+
+    @property
+    def is_solver(self) -> bool:
+        return AGGREGATORS[self.setup.design.aggregator].is_solver
 
     def access(self, call: Callable[..., Any], *arguments: Any) -> Any:
         """Read or write a file in the output folder, which on a cluster may be on the driver's own disk."""
@@ -87,9 +95,14 @@ def fit_fold(job: FoldJob, threads: int, until: int | None = None) -> FoldCheckp
     prepare_process(threads)
     checkpoint, save = job.load(), job.save
     # If it has gone further already, this part is made again and not saved.
-    is_repeat = bool(until and checkpoint and len(checkpoint.history) >= until)
+    is_repeat = bool(until and checkpoint and len(checkpoint.history) >= until and not job.is_solver)
     if checkpoint and checkpoint.is_finished and not is_repeat:
         return checkpoint
+    if job.is_solver:
+        result = _solved(job)
+        if place_in_group()[0] == 0:
+            save(result)
+        return result
     with ExitStack() as stack:
         released = stack.enter_context(job.released.received())[0] if job.released else None
         fit = Fit(job.setup, job.bags, job.device, released)
@@ -99,6 +112,17 @@ def fit_fold(job: FoldJob, threads: int, until: int | None = None) -> FoldCheckp
     if fit.rank == 0 and not is_repeat:
         save(fit.paused or result)
     return result
+
+
+def _solved(job: FoldJob) -> FoldCheckpoint:
+    model, held_out, summary = solve(job.setup, job.bags)
+    readings = [ensemble([model], bag) for bag in map_ahead(job.bags, job.test.tolist())]
+    train, val = np.split(held_out, [len(job.setup.train)])
+    found = {"train": train, "val": val, HELD_OUT: held_out, "test": np.array([own.outputs for own in readings])}
+    outputs = {role: torch.tensor(found[role]) for role in job.rows}
+    if None not in (sizes := [reading.focus_mm for reading in readings]):
+        outputs[FOCUS_MM] = torch.tensor(sizes, dtype=torch.float64)
+    return FoldCheckpoint.from_parts([summary], model=model.state_dict(), outputs=outputs)
 
 
 def vouched_weights(out: str) -> list[str]:

@@ -149,6 +149,10 @@ def configurations(data: CrossValidationData, points: list[Point], config: TaskO
     """Pair each point with each encoder. A released slide encoder takes only the features that it was pretrained on."""
     found = []
     for point in points:
+        if AGGREGATORS[point.aggregator].needs_foci and not data.task.clear_groups(data.truth):
+            raise InputError(
+                f"{point.aggregator} needs classes, of which one has no tumour. Choose another aggregator."
+            )
         problems = {encoder: _misfit(point.aggregator, features) for encoder, features in data.features.items()}
         if all(problems.values()):
             raise InputError(next(iter(problems.values())))

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import key_for
@@ -27,6 +28,10 @@ from pulmo_ray.stats.predictions import Predictions
 from pulmo_ray.tasks.registry import AnyTask
 
 COHORT_FILES = ("predictions.csv", "metrics.csv", "splits.csv", "unmatched.csv", "notes.txt")
+# The role of a fold's training and validation rows together, when each was scored by a fit without its patient.
+HELD_OUT = "held_out"
+# Beside its outputs by role, a fold may have the size of each test row's largest focus.
+FOCUS_MM = "focus_mm"
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class Features:
 
     @cached_property
     def bags(self) -> Bags:
-        return Bags(self.files, self.cache_gb, self.width)
+        return Bags(self.files, self.cache_gb, self.width, [infos[0].tile_um for infos in self.infos])
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -85,6 +90,8 @@ class CrossValidationData:
         return {key: rows.to_numpy() for key, rows in self.cohort.splits.groupby(["fold", "role"])["sample"]}
 
     def rows(self, fold: int, role: str) -> np.ndarray:
+        if role == HELD_OUT:
+            return np.r_[self._rows[fold, "train"], self._rows[fold, "val"]]
         return self._rows[fold, role]
 
     @cached_property
@@ -93,7 +100,7 @@ class CrossValidationData:
 
 
 def plan_data(
-    config: TaskOptions, shards: dict[str, dict[str, File]], split_as: Cohort | None = None
+    config: TaskOptions, shards: dict[str, dict[str, File]], roles: pd.DataFrame | None = None
 ) -> CrossValidationData:
     store, infos, notes = Store(config.store), {}, []
     for encoder, files in shards.items():
@@ -114,7 +121,7 @@ def plan_data(
         notes.append(
             f"Left out {pluralize(len(partial), 'slide')} that not every encoder has: {format_list(partial, 3)}."
         )
-    cohort = build_cohort(config, common, split_as)
+    cohort = build_cohort(config, common, roles)
     bags = cohort.samples["slides"]
     tested = cohort.samples.loc[cohort.splits.loc[cohort.splits["role"] == "test", "sample"].unique()]
     features = {}

@@ -2,59 +2,33 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from pulmo_ray.base import storage
+from pulmo_ray.base.errors import format_list
 from pulmo_ray.base.manifest import Output
 from pulmo_ray.base.outcome import Outcome, summary
-from pulmo_ray.base.records import DecisionRule
+from pulmo_ray.base.records import Fusion
 from pulmo_ray.cohort.overlap import patient_marks
 from pulmo_ray.cohort.splits import split_table
+from pulmo_ray.config.cohort import OUTCOME_OPTIONS
 from pulmo_ray.config.train import TaskOptions, TrainConfig
+from pulmo_ray.crossval.baselines import NAMES, Baselines, baseline_file
 from pulmo_ray.crossval.grid import Configuration
-from pulmo_ray.crossval.plan import CrossValidationData
+from pulmo_ray.crossval.outputs import Outputs, decision_rules, out_of_fold
+from pulmo_ray.crossval.plan import COHORT_FILES, CrossValidationData
 from pulmo_ray.evaluation.metrics import lead_text, metrics_table
-from pulmo_ray.mil.card import write_folder
+from pulmo_ray.mil.card import delete_model, find_card, write_folder
 from pulmo_ray.mil.checkpoint import FoldCheckpoint
-from pulmo_ray.stats.decisions import ensemble_rule
-from pulmo_ray.stats.predictions import Predictions, concatenate
+from pulmo_ray.stats.predictions import Predictions
 from pulmo_ray.stats.resampling import Resampler
 from pulmo_ray.stats.scores import ALL, stack_groups
 
-_LABELLING = {"target", "classes", "time", "event", "censored", "last_contact", "sample_type", "bag"}
-_LABELLING |= {"patient_col", "slide_col"}
-
-
-# One fold's probabilities or risks, by role.
-Outputs = Mapping[str, np.ndarray]
-
-
-def _scored(data: CrossValidationData, fold: int, role: str, outputs: Outputs) -> Predictions:
-    rows = data.rows(fold, role)
-    return data.task.with_outputs(replace(data.truth.rows(rows), fold=np.full(len(rows), fold)), outputs[role])
-
-
-def _fold_rules(data: CrossValidationData, outputs: Sequence[Outputs]) -> list[DecisionRule]:
-    return [data.task.fit_rule(_scored(data, fold, "val", own), own.get("train")) for fold, own in enumerate(outputs)]
-
-
-def out_of_fold(data: CrossValidationData, outputs: Sequence[Outputs]) -> Predictions:
-    """Gather the test rows, each with its own fold's outputs and calls.
-
-    A patient who is tested in several folds keeps the first.
-    """
-    rules = _fold_rules(data, outputs)
-    found = concatenate(
-        [data.task.decide(_scored(data, fold, "test", own), rules[fold]) for fold, own in enumerate(outputs)]
-    )
-    found = found.rows(found.fold == pd.Series(found.fold).groupby(found.cluster).transform("min").to_numpy())
-    return found.rows(np.argsort(found.sample, kind="stable"))
+IMAGES_MODEL = "model_of_images"
+_LABELLING = {*OUTCOME_OPTIONS, "sample_type", "bag", "patient_col", "slide_col"}
 
 
 def write_cohort(data: CrossValidationData, tested: Predictions, output: Output) -> list[str]:
@@ -90,31 +64,41 @@ def _seen_in_fitting(configuration: Configuration) -> dict[str, Any]:
     }
 
 
-def _decision_rules(
-    data: CrossValidationData, outputs: Sequence[Outputs], ppv: float | None
-) -> tuple[DecisionRule, list[DecisionRule]]:
-    """The ensemble's rule, and each fold's."""
-    rules = _fold_rules(data, outputs)
-    whole = ensemble_rule(rules)
-    if not ppv:
-        return whole, rules
-
-    with_triage = partial(data.task.with_triage, ppv=ppv)
-    validation = [_scored(data, fold, "val", own) for fold, own in enumerate(outputs)]
-    return with_triage(whole, concatenate(validation)), list(map(with_triage, rules, validation))
+def model_folders(config: TaskOptions) -> list[str]:
+    return ["model", IMAGES_MODEL] if config.fuse else ["model"]
 
 
-def write_ensemble(configuration: Configuration, fits: list[FoldCheckpoint], config: TaskOptions) -> list[str]:
-    """Write model/, and return notes on it."""
+def write_ensemble(
+    configuration: Configuration, fits: list[FoldCheckpoint], baselines: Baselines, config: TaskOptions
+) -> list[str]:
+    """Write model/, and return notes on it. Beside a fused model goes that of the images alone."""
+    images = [fit.outputs for fit in fits]
+    if not config.fuse:
+        if (earlier := find_card(storage.join(config.out, "model"))) and earlier.fusions:
+            delete_model(storage.join(config.out, IMAGES_MODEL))
+        return _write_model("model", configuration, fits, images, [], config)
+    _write_model(IMAGES_MODEL, configuration, fits, images, [], config)
+    return _write_model("model", configuration, fits, baselines.combined(images), baselines.fusions(images), config)
+
+
+def _write_model(
+    folder: str,
+    configuration: Configuration,
+    fits: list[FoldCheckpoint],
+    outputs: Sequence[Outputs],
+    fusions: list[Fusion],
+    config: TaskOptions,
+) -> list[str]:
     data = configuration.data
-    rule, fold_rules = _decision_rules(data, [fit.outputs for fit in fits], config.ppv)
+    rule, fold_rules = decision_rules(data, outputs, config.ppv)
     write_folder(
-        storage.join(config.out, "model"),
+        storage.join(config.out, folder),
         [fit.model_file() for fit in fits],
         **configuration.architecture.model_dump(),
         **rule.model_dump(),
         **_seen_in_fitting(configuration),
         fold_rules=fold_rules,
+        fusions=fusions,
         recipe=configuration.features.recipe,
         encoder_folder=configuration.features.folder,
         labelling=config.model_dump(include=_LABELLING, exclude_defaults=True),
@@ -128,24 +112,35 @@ def write_ensemble(configuration: Configuration, fits: list[FoldCheckpoint], con
     ]
 
 
+def train_files(config: TrainConfig) -> list[str]:
+    """Name every result that `train` may write."""
+    baselines = ["baselines.csv", "comparisons.csv", *map(baseline_file, NAMES)] if config.covariates else []
+    return [*COHORT_FILES, "history.csv", *baselines]
+
+
 def write_train_results(
-    configuration: Configuration, fits: list[FoldCheckpoint], config: TrainConfig, output: Output
+    configuration: Configuration, fits: list[FoldCheckpoint], baselines: Baselines, config: TrainConfig, output: Output
 ) -> Outcome:
-    tested = out_of_fold(configuration.data, [fit.outputs for fit in fits])
-    metrics = stack_groups({ALL: metrics_table(tested, Resampler(seed=config.seed), tested.folds)})
-    notes = write_cohort(configuration.data, tested, output) + write_ensemble(configuration, fits, config)
+    data, images, resampler = configuration.data, [fit.outputs for fit in fits], Resampler(seed=config.seed)
+    tested = out_of_fold(data, baselines.combined(images) if config.fuse else images)
+    metrics = stack_groups({ALL: metrics_table(tested, resampler, tested.folds)})
+    notes = write_cohort(data, tested, output) + write_ensemble(configuration, fits, baselines, config)
     history = [{"fold": fold, **epoch._asdict()} for fold, fit in enumerate(fits) for epoch in fit.history]
     output.write_csv("metrics.csv", metrics)
     output.write_csv("history.csv", pd.DataFrame(history))
-    names = ["predictions", "metrics"]
-    if len(configuration.data.cohort.unmatched):
+
+    headline, calls = lead_text(tested, metrics)
+    inputs = f"{configuration.encoder}, with {format_list(config.covariates)}" if config.fuse else configuration.encoder
+    lines, names = (
+        [*data.description, f"{configuration.aggregator} on {inputs}: {headline}", calls],
+        ["predictions", "metrics"],
+    )
+    if config.covariates:
+        table, tests = baselines.write(baselines.predictions(images), resampler, output)
+        output.write_csv("comparisons.csv", tests)
+        lines += baselines.lead(table)
+        names.append("baselines")
+    if len(data.cohort.unmatched):
         names.append("unmatched")
     files = {name: output.path(f"{name}.csv") for name in names}
-    headline, calls = lead_text(tested, metrics)
-    lines = [
-        *configuration.data.description,
-        f"{configuration.aggregator} on {configuration.encoder}: {headline}",
-        calls,
-        *notes,
-    ]
-    return Outcome(summary(lines, **files, model=output.path("model")), metrics)
+    return Outcome(summary(lines + notes, **files, model=output.path("model")), metrics)

@@ -74,7 +74,7 @@ class Scheduler:
         steps = sum(len(trial.job.setup.train) * (trial.until or trial.job.setup.options.epochs) for trial in trials)
         at_once = 1 + int(steps * (0.003 + 2e-8 * bag_bytes.mean()) / _WORKER_START_S)
         is_light = bool(bag_bytes.mean() < _LIGHT_BAG_BYTES)
-        if workers.device == "cuda":
+        if workers.device == "cuda" and not all(trial.job.is_solver for trial in trials):
             return Booking(1, 0.25 if bag_bytes.max() <= _SMALL_BAG_BYTES else 1, at_once, is_light)
         # By all trials, not those that are left, so that a resumed run computes as the first did.
         cores = workers.smallest

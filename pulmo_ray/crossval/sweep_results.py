@@ -1,5 +1,6 @@
 """From a sweep's trials to its tables and the sections of its report."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -12,12 +13,14 @@ from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.crossval.baselines import NAMES, Baselines, baseline_file
 from pulmo_ray.crossval.cases import case_sections
 from pulmo_ray.crossval.monitor import board_path
+from pulmo_ray.crossval.outputs import Outputs, out_of_fold
 from pulmo_ray.crossval.plan import COHORT_FILES
-from pulmo_ray.crossval.results import out_of_fold, write_cohort, write_ensemble
+from pulmo_ray.crossval.results import write_cohort, write_ensemble
 from pulmo_ray.crossval.sweep_state import SweepState
 from pulmo_ray.evaluation.comparison import COLUMNS, compare
 from pulmo_ray.evaluation.evaluation import OpenMapper, evaluate_predictions, figure_names, table_files
 from pulmo_ray.evaluation.metrics import headline_estimate, over_folds
+from pulmo_ray.mil.registry import AGGREGATORS
 from pulmo_ray.report import sweep as report
 from pulmo_ray.report.methods import training_text
 from pulmo_ray.report.page import Section, page_files
@@ -55,18 +58,16 @@ def sweep_files(state: SweepState, config: SweepConfig) -> list[str]:
 
 
 def write_sweep_results(
-    state: SweepState, baselines: Baselines, output: Output, open_mapper: OpenMapper
+    state: SweepState, baselines: Baselines, linear: Sequence[Outputs], output: Output, open_mapper: OpenMapper
 ) -> SweepResult:
     config = state.config
     data, chosen, names = state.data, state.chosen(), state.complete
-    selected, leader = out_of_fold(data, state.outputs(chosen)), state.grid[names[0]]
-    fits = state.fits(names[0])
-    notes = write_cohort(data, selected, output) + write_ensemble(leader, fits, config)
+    models, leader = baselines.predictions(state.outputs(chosen), linear), state.grid[names[0]]
+    selected, others = next(iter(models.values())), list(models)[1:]
+    notes = write_cohort(data, selected, output) + write_ensemble(leader, state.fits(names[0]), baselines, config)
     tested = {name: out_of_fold(data, state.outputs([name] * data.folds)) for name in names}
-    others = baselines.predictions(state.outputs(chosen))
-    files = {state.grid[name].predictions: found for name, found in tested.items()}
-    for path, found in (files | {baseline_file(name): found for name, found in others.items()}).items():
-        output.write_csv(path, found.frame())
+    for name, found in tested.items():
+        output.write_csv(state.grid[name].predictions, found.frame())
 
     metrics = data.task.main_metrics
     with open_mapper(len(names) * data.task.work_per_resample(selected) * len(metrics) * config.permutations) as share:
@@ -76,15 +77,18 @@ def write_sweep_results(
             "leaderboard": _leaderboard(state, tested, tests, resampler),
             "selection": _selection(state, chosen),
             "comparisons": tests,
-        } | ({"baselines": baselines.table(selected, others, resampler)} if others else {})
-    if others:
-        tables["baselines"]["predictions"] = tables["baselines"]["model"].map({n: baseline_file(n) for n in others})
-    for name, table in tables.items():
-        output.write_csv(f"{name}.csv", table)
+        }
+        for name, table in tables.items():
+            output.write_csv(f"{name}.csv", table)
+        if others:
+            tables["baselines"] = baselines.write(models, resampler, output)[0]
 
-    scores = evaluate_predictions(selected, evaluation_of(config.out, config), output, open_mapper, None, config.time)
+    scores = evaluate_predictions(
+        selected, evaluation_of(config.out, config), output, open_mapper, None, config.time_label
+    )
     headline, calls = scores.lead
     lead = [*data.description, headline if names[1:] else f"{names[0]}: {headline}", calls]
+    lead += baselines.lead(tables["baselines"]) if others else []
     if names[1:]:
         lead.append(f"Each fold chose among {len(state.grid):,} configurations on its validation rows.")
         lead.append(f"The leader over all folds, which is the saved model, is {names[0]}.")
@@ -96,8 +100,8 @@ def write_sweep_results(
         *case_sections(state),
     ]
     recipes = [features.recipe for features in data.features.values()]
-    aggregators = list(dict.fromkeys(c.aggregator for c in state.grid.values()))
-    methods = training_text(config, recipes, aggregators, len(state.grid), selected, list(others))
+    aggregators = {c.aggregator: AGGREGATORS[c.aggregator].is_solver for c in state.grid.values()}
+    methods = training_text(config, recipes, aggregators, len(state.grid), selected, others)
     facts = tables["leaderboard"], scores.tables["metrics"], leader.encoder, state.failure_texts
     return SweepResult(lead, notes + scores.notes, sections, methods, *facts)
 

@@ -11,12 +11,16 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, PulmoError, WorkerError, format_list
+from pulmo_ray.base.executor import OpenExecutor
 from pulmo_ray.base.manifest import Output
 from pulmo_ray.config.train import SweepConfig
+from pulmo_ray.crossval.grid import Configuration, Point, fit_options
 from pulmo_ray.crossval.monitor import Monitor, log_trial
 from pulmo_ray.crossval.scheduler import Scheduler
 from pulmo_ray.crossval.trials import Trial, TrialResult, sweep_trials
 from pulmo_ray.mil.checkpoint import FoldCheckpoint
+
+LINEAR_AGGREGATOR = "mean"
 
 
 class SweepState:
@@ -121,6 +125,21 @@ class SweepState:
     def outputs(self, names: list[str]) -> list[dict[str, np.ndarray]]:
         """Return each fold's outputs, from the configuration that is named for it."""
         return [self.results[name, fold].outputs for fold, name in enumerate(names)]
+
+    def linear_baseline(self, open_executor: OpenExecutor) -> list[dict[str, np.ndarray]]:
+        """Return each fold's outputs of `mean`, on the leader's encoder.
+
+        Unless it is in the grid, no fold chooses it.
+        """
+        leader = self.grid[self.complete[0] if self.complete else self.chosen()[0]]
+        if all(configuration.aggregator == LINEAR_AGGREGATOR for configuration in self.grid.values()):
+            return []
+        options = fit_options(self.config, batch=self.config.batch or self.config.workers)
+        baseline = Configuration(self.data, leader.encoder, Point(LINEAR_AGGREGATOR, {}, options, {}), None)
+        [trials] = sweep_trials([baseline], self.config.out).values()
+        if None in (results := [trial.read() for trial in trials]):
+            return [fit.outputs for fit in Scheduler([baseline], open_executor).checkpoints(trials)]
+        return [result.outputs for result in results if result]
 
     def fits(self, name: str) -> list[FoldCheckpoint]:
         """Return a configuration's finished models. Folds that were pruned, or have lost their weights, are trained."""

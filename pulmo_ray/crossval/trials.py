@@ -14,6 +14,7 @@ from pulmo_ray.base.documents import Format, read_document
 from pulmo_ray.base.names import base_name
 from pulmo_ray.crossval.folds import FoldJob, fit_fold, jobs_of, vouched_weights
 from pulmo_ray.crossval.grid import Configuration
+from pulmo_ray.crossval.plan import FOCUS_MM
 from pulmo_ray.mil.fit import best_epoch
 
 FORMAT = Format(2, checksum_since=2)
@@ -74,8 +75,9 @@ class Trial:
         try:
             # Version 1 has no outputs for training rows.
             outputs = {role: np.array(facts[role], float) for role in rows if role in facts or role != "train"}
+            sizes = {FOCUS_MM: np.array(facts[FOCUS_MM], float)} if FOCUS_MM in facts else {}
             numbers = {name: float(facts[name]) for name in ("validation", "loss", "seconds")}
-            result = TrialResult(**numbers, history=facts["history"], outputs=outputs)
+            result = TrialResult(**numbers, history=facts["history"], outputs=outputs | sizes)
         except (ValueError, KeyError, TypeError):
             return None
         is_sound = all(self.job.task.is_read_out(own) and len(own) == len(rows[role]) for role, own in outputs.items())

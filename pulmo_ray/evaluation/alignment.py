@@ -12,7 +12,7 @@ def aligned(first: Predictions, other: Predictions, names: tuple[str, str], pair
     """`other` with its classes in the order of `first`. Paired models must agree on samples, patients and truth."""
     both = f"{names[0]} and {names[1]}"
     task, other_task = task_of(first), task_of(other)
-    if task.kind != other_task.kind:
+    if not isinstance(task, type(other_task)) and not isinstance(other_task, type(task)):
         raise InputError(f"{both} are of different tasks: {task.kind} and {other_task.kind}.")
     other = task.aligned(other, names)
     if not paired:
@@ -27,7 +27,8 @@ def aligned(first: Predictions, other: Predictions, names: tuple[str, str], pair
         ours, theirs = getattr(first, field), getattr(other, field)
         if field == "patient":
             ours, theirs = (np.array([patient_key(name).name for name in side], object) for side in (ours, theirs))
-        if (differs := ours != theirs).any():
+        differs = ~np.isclose(ours, theirs, rtol=1e-9, atol=0) if ours.dtype == float else ours != theirs
+        if differs.any():
             raise InputError(
                 f"{both} differ in the {field} of {pluralize(differs.sum(), 'sample')}: "
                 f"{format_list(first.sample[differs], 3)}."

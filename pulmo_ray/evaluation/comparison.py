@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import special
 
 from pulmo_ray.evaluation.metrics import crossed
-from pulmo_ray.stats.metrics import SMOOTH, WHY_UNDEFINED, ratio
+from pulmo_ray.stats.metrics import CORRELATIONS, SMOOTH, UNBOUNDED, WHY_UNDEFINED, ratio
 from pulmo_ray.stats.predictions import OVERALL, Predictions
 from pulmo_ray.stats.resampling import (
     Estimates,
@@ -39,6 +39,7 @@ def compare(
 ) -> pd.DataFrame:
     """Every pair of aligned models. Holm's adjustment runs over the pairs, within a metric, class and test."""
     task = task_of(next(iter(models.values())))
+    metrics = sorted(metrics, key=task.metrics.index)
     statistics = {name: task.statistic(found, metrics) for name, found in models.items()}
     allowances = {name: fold_allowance(found.folds) for name, found in models.items()}
     estimates = {
@@ -56,7 +57,7 @@ def compare(
         tables += [table.assign(test=test) for test, table in tests]
     table = pd.concat(tables, ignore_index=True)
     table.loc[table["difference"].isna(), ["low", "high", "p"]] = np.nan
-    table["p_adjusted"] = table.groupby(["metric", "class", "test"])["p"].transform(_holm)
+    table["p_adjusted"] = table.groupby(["metric", "class", "test"])["p"].transform(holm)
     return table[[*COLUMNS, "note"]]
 
 
@@ -68,8 +69,11 @@ def _with_differences(rows: pd.DataFrame, is_mean: bool) -> pd.DataFrame:
     return rows.assign(difference=difference.mask(uneven), note=note.mask(uneven, _UNEVEN))
 
 
-def _holm(p: pd.Series) -> pd.Series:
-    """Not statsmodels', which collects garbage at every call: that took most of a sweep's analysis."""
+def holm(p: pd.Series) -> pd.Series:
+    """Adjust p-values by Holm's method.
+
+    Not statsmodels', which collects garbage at every call: that took most of a sweep's analysis.
+    """
     known = p.dropna().sort_values()
     return (known * np.arange(len(known), 0, -1)).cummax().clip(upper=1).reindex(p.index)
 
@@ -92,6 +96,7 @@ def _tests(
     task, metrics = task_of(a), list(rows["metric"].unique())
     support = np.minimum(task.support(a, metrics), task.support(b, metrics))
     is_share = ~rows["metric"].isin(["auc", "c_index", *SMOOTH]).to_numpy()
+    limit = np.select([rows["metric"].isin(UNBOUNDED), rows["metric"].isin(CORRELATIONS)], [np.inf, 2], 1)
     # As if half a patient more had favoured each side (Agresti and Min 2005): few disagreements prove little.
     least = allowance * ratio(np.ones(len(rows)), support**2)
 
@@ -99,7 +104,7 @@ def _tests(
         error = np.sqrt(spread + np.where(is_share | (spread < 1e-20), least, 0))
         half = special.stdtrit(freedom, 0.975) * error
         p = np.maximum(2 * special.stdtr(freedom, -np.abs(ratio(difference, error))), np.finfo(float).tiny)
-        low, high = np.maximum(difference - half, -1), np.minimum(difference + half, 1)
+        low, high = np.maximum(difference - half, -limit), np.minimum(difference + half, limit)
         return rows.assign(
             low=low, high=high, p=p, note=rows["note"].mask((support == 1) & (rows["note"] == ""), _ALONE)
         )

@@ -12,6 +12,7 @@ from pulmo_ray.config.stats import EvaluateConfig
 from pulmo_ray.evaluation.alignment import aligned
 from pulmo_ray.evaluation.metrics import lead_text, metrics_table
 from pulmo_ray.evaluation.prediction_table import read_predictions
+from pulmo_ray.evaluation.staging import stage_patients, staging_text
 from pulmo_ray.evaluation.subgroups import subgroups
 from pulmo_ray.report.evaluation import Wording, evaluation_sections, method
 from pulmo_ray.report.page import Section
@@ -37,7 +38,7 @@ class Evaluation:
 
 def table_files(task: AnyTask, config: EvaluateConfig) -> list[str]:
     """Name the tables that `evaluate_predictions` writes."""
-    return [f"{name}.csv" for name in ["metrics", *task.table_names(config)]]
+    return [f"{name}.csv" for name in ["metrics", *task.table_names(config), *(["stages"] if config.stage else [])]]
 
 
 def figure_names(task: AnyTask, by: list[str]) -> list[str]:
@@ -64,10 +65,14 @@ def evaluate_predictions(
         metrics = stack_groups({name: metrics_table(group, resampler, found.folds) for name, group in groups.items()})
         tables = {"metrics": metrics} | task.tables(groups, reference, resampler, config)
 
+    lead = lead_text(found, metrics)
+    if config.stage:
+        tables["stages"] = stage_patients(found, config)
+        lead += staging_text(tables["stages"])
     for name, scores in tables.items():
         output.write_csv(f"{name}.csv", scores)
     wording = Wording(method(resampler, found.folds), rule, task.positive, config.by, time_label)
-    return Evaluation(tables, lead_text(found, metrics), notes, list(evaluation_sections(tables, wording)))
+    return Evaluation(tables, lead, notes, list(evaluation_sections(tables, wording)))
 
 
 def _reference(found: Predictions, config: EvaluateConfig, notes: list[str]) -> Predictions | None:

@@ -15,11 +15,12 @@ from pulmo_ray.tasks.registry import task_of
 
 
 def metrics_table(found: Predictions, resampler: Resampler, folds: int) -> pd.DataFrame:
-    """Make the rows of metrics.csv for one group. Across folds, the headline is also given with all rows pooled."""
+    """Make the rows of metrics.csv for one group. Across folds, the rank metric is also given with rows pooled."""
     table = score_table(found, resampler, folds, task_of(found).statistic)
     if folds == 1:
         return table
-    pooled = headline_table(found.pooled(), resampler, folds)
+    task = task_of(found)
+    pooled = score_table(found.pooled(), resampler, folds, partial(task.statistic, metrics=[task.rank_metric]))
     pooled = pooled.assign(metric=pooled["metric"] + POOLED, fold_mean=np.nan, fold_sd=np.nan)
     pooled.loc[pooled["value"].notna(), "note"] = "Ranks the scores of different models against each other"
     return pd.concat([table, pooled], ignore_index=True)
@@ -35,12 +36,13 @@ def headline_estimate(
 ) -> tuple[float, float, float]:
     """Return the headline metric and its interval.
 
-    With `groups`, numbered from 0, only cases of one group are compared, so that knowing the group adds nothing.
+    With `groups`, numbered from 0, it is the rank metric over pairs within a group.
     """
     task, allowance = task_of(found), fold_allowance(found.folds)
     if groups is not None:
         found = replace(found, fold=crossed(found.fold, groups))
-    scores = estimate(task.statistic(found, [task.headline]), found.cluster, resampler, allowance)
+    metric = task.headline if groups is None else task.rank_metric
+    scores = estimate(task.statistic(found, [metric]), found.cluster, resampler, allowance)
     return scores.value[-1], scores.low[-1], scores.high[-1]
 
 

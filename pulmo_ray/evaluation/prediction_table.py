@@ -1,5 +1,7 @@
 """Read a table of predictions, from any tool."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -8,19 +10,29 @@ from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, find_column,
 from pulmo_ray.base.spelling import is_missing, one_spelling
 from pulmo_ray.base.tables import Table, read_table
 from pulmo_ray.stats.predictions import (
+    BELOW,
     MAX_FOLDS,
     MAX_ROWS,
+    Graded,
     Predictions,
 )
+from pulmo_ray.tasks.ordinal import ordered_names
 from pulmo_ray.tasks.registry import PREDICTION_COLUMNS, kind_of_table
 
 
-def read_predictions(url: str, patient_col: str | None = None) -> tuple[Predictions, Table, list[str]]:
-    """The predictions, the table's rows in the same order, and notes on what was left out or is doubtful."""
+def read_predictions(
+    url: str, patient_col: str | None = None, order: Sequence[str] = ()
+) -> tuple[Predictions, Table, list[str]]:
+    """Return the predictions, the table's rows in the same order, and notes on what was left out or is doubtful."""
     table = read_table(url, [*SLIDE_COLUMNS, *PATIENT_COLUMNS, *PREDICTION_COLUMNS, "fold"])
     if len(table.cells) > MAX_ROWS:
         raise InputError(f"{url} has {len(table.cells):,} rows; the limit is {MAX_ROWS:,}.")
+    if order:
+        cells = table.cells.drop(columns=table.find("order") or [])
+        table = Table(url, cells.assign(order=BELOW.join(ordered_names(order))))
     kind, truths = kind_of_table(table)
+    if order and not issubclass(kind.record, Graded):
+        raise InputError(f"--order is for classes, and {url} is of {kind.kind}.")
     unknown = kind.lacks_truth(table, truths)
     if unknown.all():
         raise InputError(f"{url}: no row has its {' and '.join(truths)}.")
@@ -40,8 +52,8 @@ def read_predictions(url: str, patient_col: str | None = None) -> tuple[Predicti
             f"{pluralize(spread.sum(), 'patient has', 'patients have')} samples in several folds. Their models saw "
             "them in training, so these scores are too high. Split by patient."
         )
-    order = np.argsort(found.sample, kind="stable")
-    return found.rows(order), Table(url, table.cells.iloc[order]), notes
+    by_sample = np.argsort(found.sample, kind="stable")
+    return found.rows(by_sample), Table(url, table.cells.iloc[by_sample]), notes
 
 
 def _folds(table: Table) -> np.ndarray:

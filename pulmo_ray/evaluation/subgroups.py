@@ -9,6 +9,7 @@ from pulmo_ray.base.spelling import fold_spelling
 from pulmo_ray.base.tables import Table
 from pulmo_ray.cohort.labels import read_clinical
 from pulmo_ray.cohort.samples import IdIndex
+from pulmo_ray.config.options import IdOptions
 from pulmo_ray.config.stats import EvaluateConfig
 from pulmo_ray.stats.predictions import Predictions
 
@@ -17,23 +18,18 @@ MAX_GROUPS = 100
 
 def subgroups(found: Predictions, own: Table | None, config: EvaluateConfig) -> tuple[dict[str, np.ndarray], list[str]]:
     """Each group's rows, and notes. A group has the name of its value, or COLUMN=VALUE where that is ambiguous."""
-    if config.labels and not config.by:
+    if config.labels and not config.by and not config.stage:
         raise InputError("--labels indexes subgroups. Name their column with --by.")
     if not config.by:
         return {}, []
     table = read_clinical(config.labels, config, *config.by) if config.labels else own
     assert table
-    links = _links(found, table, config) if config.labels else pd.Series(table.cells.index)
+    links = link_rows(found, table, config) if config.labels else pd.Series(table.cells.index)
     groups: dict[str, np.ndarray] = {}
     notes = []
     remedy = "" if config.labels else "Name the table that has it with --labels."
     for column in dict.fromkeys(table.require(name, remedy=remedy) for name in config.by):
-        values = links.map(table.categories(column)).dropna()
-        by_sample = values.groupby(level=0)
-        if (several := by_sample.nunique() > 1).any():
-            names = format_list(found.sample[several.index[several]], 3)
-            raise InputError(f"{table.url}: the rows of {names} disagree on {column}, so they fit no one subgroup.")
-        values = by_sample.first()
+        values = values_by_sample(found, table, links, column)
         if not 0 < values.nunique() <= MAX_GROUPS:
             raise InputError(f"{table.url}: {column} has {values.nunique():,} values; --by takes 1 to {MAX_GROUPS}.")
         if len(values) < len(found):
@@ -45,7 +41,16 @@ def subgroups(found: Predictions, own: Table | None, config: EvaluateConfig) -> 
     return groups, notes
 
 
-def _links(found: Predictions, table: Table, config: EvaluateConfig) -> pd.Series:
+def values_by_sample(found: Predictions, table: Table, links: pd.Series, column: str) -> pd.Series:
+    """Read a column of categories for the samples that have a value, by their position."""
+    by_sample = links.map(table.categories(column)).dropna().groupby(level=0)
+    if (several := by_sample.nunique() > 1).any():
+        names = format_list(found.sample[several.index[several]], 3)
+        raise InputError(f"{table.url}: the rows of {names} disagree on {column}, so they fit no one subgroup.")
+    return by_sample.first()
+
+
+def link_rows(found: Predictions, table: Table, config: IdOptions) -> pd.Series:
     """The table's rows for each sample: those of its slides; or its patient's, if it or the table has no slide ids."""
     slide = find_column(table, config.slide_col, SLIDE_COLUMNS)
     patient = table.find(*filter(None, [config.patient_col]), *PATIENT_COLUMNS)

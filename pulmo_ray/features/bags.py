@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -52,20 +52,24 @@ def slide_contents(files: dict[str, File], infos: dict[str, ShardInfo]) -> dict[
 
 @dataclass
 class Bags:
-    """Opens each sample's bag by its number. `slides[i]` are the shards of sample i."""
+    """Opens each sample's bag by its number. `slides[i]` are the shards of sample i, with tiles of `tile_um[i]`."""
 
     slides: Sequence[Sequence[File]]
     cache_gb: float
     width: int | None = None
+    tile_um: Sequence[float | None] = ()
     _kept: dict[int, Bag] = field(default_factory=dict)
     _kept_bytes: int = 0
 
     def __call__(self, sample: int) -> Bag:
         if sample in self._kept:
             return self._kept[sample]
-        bag = _joined([self._open(file) for file in self.slides[sample]])
+        bag = replace(
+            _joined([self._open(file) for file in self.slides[sample]]),
+            tile_um=self.tile_um[sample] if self.tile_um else None,
+        )
         if (size := bag.embeddings.nbytes) <= _SMALL_BYTES and self._kept_bytes + size <= _KEPT_BYTES:
-            self._kept[sample] = Bag(np.array(bag.embeddings), bag.cells)
+            self._kept[sample] = replace(bag, embeddings=np.array(bag.embeddings))
             self._kept_bytes += size
         return bag
 
@@ -97,7 +101,7 @@ def _cells(shard: Shard) -> np.ndarray | None:
 
 
 def bag_of(shards: list[Shard]) -> Bag:
-    return _joined([Bag(shard.embeddings, _cells(shard)) for shard in shards])
+    return replace(_joined([Bag(shard.embeddings, _cells(shard)) for shard in shards]), tile_um=shards[0].info.tile_um)
 
 
 def _joined(parts: list[Bag]) -> Bag:

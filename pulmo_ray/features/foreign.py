@@ -19,7 +19,7 @@ from pulmo_ray.features.export import EXPORTED_FROM, RECIPE
 from pulmo_ray.features.shard import Shard, digest_of
 
 MAX_BYTES, _MOST_COMPRESSION = 8 * 2**30, 1000
-_NOT_FEATURES = ("slide_features", "masks", "stitches")
+_NOT_FEATURES, _OF_SLIDES = ("masks", "stitches"), "slide_features"
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,10 @@ class ForeignSlide:
 
 
 def find_foreign(folder: str, encoder: str) -> list[ForeignSlide]:
-    """Where the folder has several encoders' features, those in a subfolder named after `encoder` are taken."""
+    """Where the folder has several encoders' features, those in a subfolder named after `encoder` are taken.
+
+    TRIDENT's embeddings of whole slides are taken if `encoder` names them, or if there is nothing else.
+    """
     found: dict[str, dict[str, list[File]]] = defaultdict(lambda: defaultdict(list))
     for file in storage.list_files(folder):
         below = file.url.removeprefix(folder).split("/")[:-1]
@@ -49,6 +52,9 @@ def find_foreign(folder: str, encoder: str) -> list[ForeignSlide]:
                 found["tensor" if is_tensor else "h5"][slide_id].append(file)
     features = [file for kind in ("h5", "tensor") for files in found[kind].values() for file in files]
     require_utf8(file.url for file in features)
+    of_slides = {file for file in features if f"/{_OF_SLIDES}" in file.url.removeprefix(folder)}
+    named = [file for file in of_slides if key_of(_feature_set(file.url.removeprefix(folder))) == key_of(encoder)]
+    features = named or [file for file in features if file not in of_slides] or features
     if not features:
         raise InputError(f"{folder} has no .h5 or .pt feature files. Check the path.")
     sets = {file.url: _feature_set(file.url.removeprefix(folder)) for file in features}
@@ -77,8 +83,8 @@ def _feature_set(path: str) -> str:
     folders = path.split("/")[:-1]
     for before, name in zip(["", *folders], folders, strict=False):
         stem, _, code = name.rpartition("-")
-        if name.startswith("features_"):
-            return name.removeprefix("features_")
+        if name.startswith(("features_", f"{_OF_SLIDES}_")):
+            return name.partition("features_")[2]
         if before in ("pt_files", "h5_files"):
             return name
         if stem and len(code) == 8 and set(code) <= set("0123456789abcdef") and not code.isdigit():
@@ -107,8 +113,12 @@ def _read(slide: ForeignSlide, encoder: str, mpp: float | None) -> Shard:
         features = _tensor(slide)
     if features.ndim == 3 and len(features) == 1:  # Saved as a batch of one slide.
         features = features[0]
+    if features.ndim == 1 and features.size:
+        features = features[None]
+        # A slide's embedding is a bag of one, with no place. TRIDENT lists the coordinates of all its tiles beside it.
+        found = {name: found[name] for name in ("encoder", "extractor", "mpp") if name in found}
     if features.ndim != 2 and features.size:
-        raise SlideError(f"features of shape {features.shape}: one row per tile is needed, not a slide's embedding")
+        raise SlideError(f"features of shape {features.shape}: one row for each tile, or one vector, is needed")
     with np.errstate(over="ignore"):
         embeddings = features.astype(np.float16).reshape(len(features), -1 if features.size else 0)
     if not np.isfinite(embeddings).all():

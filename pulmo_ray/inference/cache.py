@@ -34,6 +34,7 @@ class CachedPrediction(Record):
     drawn: bool
     outputs: FiniteFloat | list[Probability]
     pictures: list[str]
+    focus_mm: FiniteFloat | None = None
 
 
 class _Stored(Record):
@@ -141,6 +142,7 @@ class PredictionCache:
                 drawn=not self.config.no_heatmaps,
                 outputs=outputs,
                 pictures=list(result.pictures[model]),
+                focus_mm=result.focus_mm[model],
             )
 
     def save(self) -> None:

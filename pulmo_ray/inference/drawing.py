@@ -9,6 +9,7 @@ from pulmo_ray.base.records import Transform
 from pulmo_ray.config.slides import TilingOptions
 from pulmo_ray.features.ledger import Attempt
 from pulmo_ray.features.shard import Shard
+from pulmo_ray.mil.foci import TUMOUR_FROM, find_foci
 from pulmo_ray.report.heatmaps import TOP_TILE_PX, TOP_TILES, Canvas, Frame, scaled, tile_sheet
 from pulmo_ray.slides.grid import TileGrid
 from pulmo_ray.slides.opened import opened
@@ -25,12 +26,16 @@ def by_slide(attention: np.ndarray, shards: list[Shard]) -> list[np.ndarray]:
 def pictures(
     shards: list[Shard],
     origins: tuple[Attempt, ...],
-    attention: dict[str, np.ndarray],
+    maps: dict[str, tuple[np.ndarray, np.ndarray | None]],
     cache_gb: float,
     warnings: list[str],
 ) -> Iterator[tuple[str, str, bytes]]:
-    """Yield each picture's model, path and content. A slide is opened once for all the models."""
-    parts = {name: by_slide(weights, shards) for name, weights in attention.items()}
+    """Yield each picture's model, path and content. A slide is opened once for all the models.
+
+    `maps` has each model's attention and, if it looks for foci, each tile's probability of tumour.
+    """
+    parts = {name: by_slide(attention, shards) for name, (attention, _) in maps.items()}
+    starts = np.cumsum([0, *(len(shard.embeddings) for shard in shards)])
     for index, (shard, origin) in enumerate(zip(shards, origins, strict=True)):
         if shard.corners is None or not shard.info.tile_px:
             continue
@@ -41,7 +46,11 @@ def pictures(
         for name, top in tops.items():
             scores, slide = parts[name][index], shard.info.slide_id
             yield name, f"heatmaps/{slide}.png", canvas.png(scores)
-            yield name, f"heatmaps/{slide}.geojson", canvas.geojson(scores)
+            if (tumour := maps[name][1]) is not None:
+                tumour = tumour[starts[index] : starts[index + 1]]
+                foci = find_foci(shard.corners // shard.info.tile_px, tumour > TUMOUR_FROM)
+                yield name, f"foci/{slide}.geojson", canvas.outlines(foci.rows, foci.number, foci.length)
+            yield name, f"heatmaps/{slide}.geojson", canvas.geojson(scores, tumour)
             if rows := [row for row in top if row in tiles]:
                 sheet = tile_sheet([tiles[row] for row in rows], scores[rows], shard.corners[rows])
                 yield name, f"top_tiles/{slide}.jpg", sheet

@@ -4,15 +4,19 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.documents import key_for
-from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.names import short_names
-from pulmo_ray.base.records import DecisionRule
+from pulmo_ray.base.documents import Format, key_for, read_document
+from pulmo_ray.base.errors import InputError, format_list
+from pulmo_ray.base.names import is_file_name, short_names
+from pulmo_ray.base.records import DecisionRule, Fusion
 from pulmo_ray.cohort.overlap import Roster
 from pulmo_ray.config.predict import PredictConfig
-from pulmo_ray.mil.card import ModelCard, read_folder
+from pulmo_ray.inference.fusion import columns_of
+from pulmo_ray.mil.card import CARD, ModelCard, read_folder
 from pulmo_ray.mil.registry import AGGREGATORS
 from pulmo_ray.tasks.registry import AnyTask
+
+PANEL = "model/panel.json"
+_PANEL_FORMAT = Format(1, checksum_since=1)
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,10 @@ class TrainedModel:
     @property
     def rule(self) -> DecisionRule:
         return self.card.rule_of(min(self.folds) if len(self.folds) == 1 else None)
+
+    @property
+    def fusions(self) -> list[Fusion]:
+        return [fusion for fold, fusion in enumerate(self.card.fusions) if fold in self.folds]
 
     @cached_property
     def roster(self) -> Roster:
@@ -53,12 +61,25 @@ class TrainedModel:
         return "/".join(filter(None, [self.name, *names]))
 
 
+def panel_file(folders: list[str]) -> bytes:
+    """The content of the file that makes a panel's folder one model."""
+    return _PANEL_FORMAT.encode({"targets": folders}, indent=1)
+
+
+def _model_folders(url: str) -> list[str]:
+    """A run's folder is taken to mean its model, and a panel's to mean the models of all its targets."""
+    for run in (url, url.removesuffix("/model")):
+        if storage.stat(listing := storage.join(run, PANEL)):
+            targets = (read_document(listing, _PANEL_FORMAT) or {}).get("targets")
+            if not targets or not all(map(is_file_name, targets)):
+                raise InputError(f"{listing} is damaged. Copy it again, or train again.")
+            return [storage.join(run, target, "model") for target in targets]
+    inner = storage.join(url, "model")
+    return [inner if storage.stat(storage.join(inner, CARD)) else url]
+
+
 def read_models(config: PredictConfig) -> list[TrainedModel]:
-    # A run's folder is taken to mean its model.
-    urls = [
-        inner if storage.stat(storage.join(inner := storage.join(url, "model"), "model.json")) else url
-        for url in config.model
-    ]
+    urls = [model for url in config.model for model in _model_folders(url)]
     urls = list(dict.fromkeys(urls))
     names = [""]
     if len(urls) > 1:
@@ -71,6 +92,11 @@ def read_models(config: PredictConfig) -> list[TrainedModel]:
         card, files = read_folder(url)
         if config.fold is not None and config.fold >= len(files):
             raise InputError(f"--fold {config.fold}: {url} has the folds 0 to {len(files) - 1}.")
+        if card.fusions and not config.labels:
+            raise InputError(
+                f"{url} also takes {format_list(columns_of(card.fusions))}. Give a table of the slides, patients and "
+                "those columns with --labels; or use the model_of_images beside it."
+            )
         models.append(
             TrainedModel(name, url, card, {k: data for k, data in enumerate(files) if config.fold in (None, k)})
         )

@@ -8,7 +8,9 @@ import pandas as pd
 from pulmo_ray.base.errors import format_list, pluralize
 from pulmo_ray.base.outcome import Outcome, failures_of, summary
 from pulmo_ray.evaluation.metrics import headline_table, lead_text
+from pulmo_ray.evaluation.staging import STAGES, stage_patients, staging_text
 from pulmo_ray.inference.cache import PredictionCache
+from pulmo_ray.inference.fusion import columns_of, covariates_of, fused
 from pulmo_ray.inference.models import TrainedModel
 from pulmo_ray.report.page import ATTENTION, Linked, Section, write_page
 from pulmo_ray.stats.predictions import Predictions
@@ -23,7 +25,13 @@ def predictions_of(model: TrainedModel, samples: pd.DataFrame, cache: Prediction
     found = cache.found[model.name]
     rows = samples[samples["sample_id"].isin(found)]
     outputs = np.array([found[sample].outputs for sample in rows["sample_id"]], float)
-    return model.task.decide(model.task.with_outputs(model.task.truth(rows), outputs), model.rule)
+    task = model.task
+    if model.fusions and len(rows):
+        covariates = covariates_of(rows, model.fusions)
+        outputs = np.mean([fused(task, fusion, outputs, covariates) for fusion in model.fusions], axis=0)
+    predictions = task.with_outputs(task.truth(rows), outputs)
+    sizes = np.array([found[sample].focus_mm for sample in rows["sample_id"]], float)
+    return task.decide(task.with_foci(predictions, sizes) if np.isfinite(sizes).any() else predictions, model.rule)
 
 
 def prediction_table(model: TrainedModel, samples: pd.DataFrame, cache: PredictionCache) -> pd.DataFrame:
@@ -68,9 +76,13 @@ def write_predictions(cache: PredictionCache, samples: dict[str, pd.DataFrame], 
     lead = []
     for name, model in cache.models.items():
         lead.append(_tally(model, tables[name]))
-        if cache.config.labels and len(tables[name]):
-            found = predictions_of(model, samples[name], cache)
+        found, is_labelled = predictions_of(model, samples[name], cache), model.task.columns[0] in samples[name]
+        if is_labelled and len(found):
             lead += lead_text(found, headline_table(found, Resampler(), folds=1))
+        if cache.config.stage and len(found):
+            stages = stage_patients(found, cache.config, is_labelled)
+            output.write_csv(model.path(STAGES), stages)
+            lead += staging_text(stages)
         notes += model.task.rule_notes(model.rule, model.url)
     sections = (
         [Section("Slides without a prediction", table=unanswered.drop(columns="tiles"))] if len(unanswered) else []
@@ -105,7 +117,8 @@ def _sections(model: TrainedModel, table: pd.DataFrame, cache: PredictionCache) 
         thresholds = {card.positive: thresholds[card.positive]}
     cuts = ", ".join(f"{name} from {value:.3g}" for name, value in thresholds.items())
     rule = f"Thresholds, fixed in training: {cuts}." if cuts else "It has no thresholds."
-    text = f"{folds} {card.aggregator} on {card.recipe.encoder}. {rule}"
+    clinical = f", with {format_list(columns_of(card.fusions), 10)}" if card.fusions else ""
+    text = f"{folds} {card.aggregator} on {card.recipe.encoder}{clinical}. {rule}"
     yield Section(model.name or "Calls", text, table.dropna(axis="columns", how="all") if len(table) else None)
     pictures = [
         Linked(model.path(path), f"{path.partition('/')[2].rpartition('.')[0]}: {caption}")

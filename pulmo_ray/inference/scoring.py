@@ -34,6 +34,7 @@ class BagResult:
 
     request: BagRequest
     outputs: dict[str, Any] = field(default_factory=dict)
+    focus_mm: dict[str, float | None] = field(default_factory=dict)
     pictures: dict[str, dict[str, bytes]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     failure: str = ""
@@ -98,12 +99,13 @@ class Scorer:
                 raise InputError(
                     f"{model.url} takes {model.card.width} values a tile, and these features have {width}."
                 )
-            outputs, weights = ensemble(folds, bag)
-            if not np.isfinite(outputs).all():
+            reading = ensemble(folds, bag)
+            if not np.isfinite(reading.outputs).all():
                 return BagResult(request, failure=f"{model.url} gives no finite output")
-            result.outputs[name], result.pictures[name] = outputs.tolist(), {}
-            if weights is not None and self.heatmaps:
-                attention[name] = weights
+            result.outputs[name], result.pictures[name] = reading.outputs.tolist(), {}
+            result.focus_mm[name] = reading.focus_mm
+            if reading.attention is not None and self.heatmaps:
+                attention[name] = reading.attention, reading.tumour
         result.seconds["predict"], started = time.perf_counter() - started, time.perf_counter()
         if attention:
             from pulmo_ray.inference.drawing import pictures

@@ -8,7 +8,7 @@ from pydantic import ValidationError, model_validator
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import Document, Format
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.base.records import DecisionRule, Recipe, Record
+from pulmo_ray.base.records import DecisionRule, Fusion, Recipe, Record
 from pulmo_ray.mil.registry import AGGREGATORS
 from pulmo_ray.stats.predictions import class_order
 from pulmo_ray.tasks.registry import TASKS, AnyTask
@@ -55,6 +55,7 @@ class ModelCard(Architecture, DecisionRule):
         weights: The SHA-256 of each fold's file.
         labelling: The options that made bags of the table.
         fold_rules: Each fold's decision rule, where they differ from the ensemble's.
+        fusions: For a model that also takes clinical data, how each fold adds that to the images.
         patients: For each hash of a patient's id, made with `salt`, the folds that were fitted on them.
         fingerprints: The same for each hash of a slide's file or features.
     """
@@ -65,6 +66,7 @@ class ModelCard(Architecture, DecisionRule):
     labelling: dict[str, Any] = {}  # noqa: RUF012
     ppv: float | None = None
     fold_rules: list[DecisionRule] = []  # noqa: RUF012
+    fusions: list[Fusion] = []  # noqa: RUF012
     cohort: str = ""
     transductive: bool = False
     salt: str = ""
@@ -76,7 +78,7 @@ class ModelCard(Architecture, DecisionRule):
         if self.aggregator not in AGGREGATORS:
             raise ValueError(f"there is no aggregator '{self.aggregator}'")
         AGGREGATORS[self.aggregator].settings(**self.settings)
-        if not self.weights or len(self.fold_rules) not in (0, len(self.weights)):
+        if not self.weights or not {len(self.fold_rules), len(self.fusions)} <= {0, len(self.weights)}:
             raise ValueError("it has the wrong number of folds")
         if self.task not in TASKS:
             raise ValueError(f"there is no kind of task '{self.task}'")
@@ -99,6 +101,14 @@ def delete_folds_from(folder: str, fold: int) -> None:
     while storage.stat(stale := storage.join(folder, fold_file(fold))):
         storage.delete(stale)
         fold += 1
+
+
+def delete_model(folder: str) -> None:
+    """Delete a model's own files, if the folder has one."""
+    if find_card(folder):
+        storage.delete(storage.join(folder, CARD))
+        delete_folds_from(folder, 0)
+        storage.remove_empty_folders(folder, below=storage.parent(folder))
 
 
 def write_folder(folder: str, files: list[bytes], **facts: Any) -> None:

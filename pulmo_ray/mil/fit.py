@@ -66,6 +66,7 @@ class Fit:
             self.model.standardise(map(bag, setup.train))
         self.objective = self.model.task.objective(setup.truth, setup.train, self.model.net.class_weights)
         self.model.shift.copy_(torch.from_numpy(self.objective.shift))
+        self.model.scale.fill_(self.objective.scale)
         self.model.to(device)
 
     def _seed(self, *place: int) -> np.random.Generator:

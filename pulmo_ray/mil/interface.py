@@ -1,10 +1,18 @@
 """What every aggregator takes and returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import torch
 from torch import Tensor, nn
+
+from pulmo_ray.base.records import Bag
+from pulmo_ray.base.threads import map_ahead
+from pulmo_ray.mil.linear import LinearFit
+from pulmo_ray.stats.predictions import Predictions
+from pulmo_ray.tasks.registry import AnyTask
 
 
 @dataclass(frozen=True)
@@ -17,11 +25,19 @@ class Target:
 
 @dataclass(frozen=True)
 class Output:
-    """`logits` [C]; `attention` [N], which sums to 1; and an `auxiliary` loss to add to that of the logits."""
+    """What an aggregator makes of one bag.
+
+    Attributes:
+        logits: [C].
+        attention: [N], which sums to 1.
+        auxiliary: A loss to add to that of the logits.
+        tumour: [N], each tile's probability of being part of a focus, from aggregators that look for foci.
+    """
 
     logits: Tensor
     attention: Tensor | None = None
     auxiliary: Tensor | float = 0.0
+    tumour: Tensor | None = None
 
 
 class Aggregator(nn.Module):
@@ -46,3 +62,36 @@ class Aggregator(nn.Module):
 
     def finish(self) -> None:
         """Drop what only training needs."""
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """All that a fold may learn from: its training and validation rows. `bag` opens a row's bag by its place."""
+
+    task: AnyTask
+    truth: Predictions
+    bag: Callable[[int], Bag]
+    rng: np.random.Generator
+
+    def bags(self) -> Iterator[Bag]:
+        return map_ahead(self.bag, range(len(self.truth)))
+
+
+class Solver(Aggregator):
+    """An aggregator that is fitted in one go, without epochs. Its logits are linear in a description of the bag.
+
+    It needs no rows set aside, since it scores each one with a fit that leaves that patient out.
+    """
+
+    classifier: nn.Linear
+
+    def solve(self, data: TrainingSet) -> np.ndarray:
+        """Fit the model, and return the held-out scores [N, K] of the rows."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def adopt(self, fit: LinearFit) -> np.ndarray:
+        """Make a fit the classifier, and return its held-out scores."""
+        self.classifier.weight.copy_(torch.from_numpy(fit.weight.T))
+        self.classifier.bias.copy_(torch.from_numpy(fit.bias))
+        return fit.held_out

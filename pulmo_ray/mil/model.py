@@ -1,6 +1,7 @@
 """A fold's model."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from pulmo_ray.base.checkpoints import load_strictly
 from pulmo_ray.base.records import Bag
 from pulmo_ray.mil.card import Architecture
+from pulmo_ray.mil.foci import focus_mm
 from pulmo_ray.mil.interface import Aggregator, Output, Target
 from pulmo_ray.mil.registry import build_aggregator
 
@@ -22,6 +24,7 @@ class Model(nn.Module):
     centre: Tensor
     gain: Tensor
     shift: Tensor
+    scale: Tensor
 
     def __init__(self, design: Architecture) -> None:
         super().__init__()
@@ -30,6 +33,7 @@ class Model(nn.Module):
         self.register_buffer("centre", torch.zeros(design.width))
         self.register_buffer("gain", torch.ones(design.width))
         self.register_buffer("shift", torch.zeros(design.outputs))
+        self.register_buffer("scale", torch.ones(()), persistent=self.task.is_scaled)
 
     def standardise(self, bags: Iterable[Bag]) -> None:
         """Each bag counts once. The typical variance is added to each, so that a quiet feature is not blown up.
@@ -61,7 +65,7 @@ class Model(nn.Module):
 
     def read_out(self, logits: Tensor) -> np.ndarray:
         """Turn logits [B, C] into the task's outputs."""
-        return self.task.read_out((logits - self.shift).detach().cpu().double().numpy())
+        return self.task.read_out((logits * self.scale - self.shift).detach().cpu().double().numpy())
 
 
 def load_model(design: Architecture, data: bytes, where: str) -> Model:
@@ -71,10 +75,31 @@ def load_model(design: Architecture, data: bytes, where: str) -> Model:
     return model
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What the folds' models make of one bag, on average.
+
+    Attributes:
+        outputs: The task's outputs, such as probabilities.
+        attention: [N], if the aggregator has any.
+        tumour: [N], each tile's probability, if most of the models look for foci.
+        focus_mm: The length of the largest focus, if it is known.
+    """
+
+    outputs: np.ndarray
+    attention: np.ndarray | None
+    tumour: np.ndarray | None
+    focus_mm: float | None
+
+
 @torch.no_grad()
-def ensemble(models: list[Model], bag: Bag) -> tuple[np.ndarray, np.ndarray | None]:
-    """The models' mean probabilities or risk, and their mean attention [N] if they have any."""
+def ensemble(models: list[Model], bag: Bag) -> Reading:
     outputs = [model(bag) for model in models]
     values = [model.read_out(output.logits.float()[None])[0] for model, output in zip(models, outputs, strict=True)]
-    maps = [output.attention.cpu().double().numpy() for output in outputs if output.attention is not None]
-    return np.mean(values, axis=0), np.mean(maps, axis=0) if maps else None
+
+    def mean_map(maps: list[Tensor | None]) -> np.ndarray | None:
+        known = [own.cpu().double().numpy() for own in maps if own is not None]
+        return np.mean(known, axis=0) if 2 * len(known) > len(maps) else None
+
+    attention, tumour = mean_map([o.attention for o in outputs]), mean_map([o.tumour for o in outputs])
+    return Reading(np.mean(values, axis=0), attention, tumour, None if tumour is None else focus_mm(bag, tumour))

@@ -33,6 +33,7 @@ class AggregatorSpec:
     """`source` is a module in `aggregators` and its class. One with released `weights` fits only their `encoder`.
 
     `revision` rises whenever the same data and settings give another model. Finished folds are then fitted again.
+    One that `is_solver` is fitted in one go, on a CPU. One that `needs_foci` takes only tasks with a clear class.
     """
 
     source: str
@@ -41,13 +42,17 @@ class AggregatorSpec:
     weights: str | None = None
     encoder: tuple[str, int] | None = None
     revision: int = 1
+    is_solver: bool = False
+    needs_foci: bool = False
 
     def takes(self, encoder: str, width: int | None = None) -> bool:
         return self.encoder is None or (self.encoder[0] in encoder.lower() and width in (None, self.encoder[1]))
 
 
 AGGREGATORS = {
-    "mean": AggregatorSpec("mean.Mean", "A linear classifier on the mean of the tiles"),
+    "mean": AggregatorSpec("mean.Mean", "Ridge regression on the mean of the tiles", is_solver=True, revision=2),
+    "focus": AggregatorSpec("focus.Focus", "Finds foci of tumour, and measures them", is_solver=True, needs_foci=True),
+    "auto": AggregatorSpec("auto.Auto", "The default: several quick, unlike models, averaged", is_solver=True),
     "abmil": AggregatorSpec("abmil.Abmil", "Attention pooling, as in PulmoFoundation"),
     "clam-sb": AggregatorSpec("clam.ClamSingle", "Gated attention with an instance loss", ClamSettings),
     "clam-mb": AggregatorSpec("clam.ClamMulti", "The same, with attention for each class", ClamSettings),

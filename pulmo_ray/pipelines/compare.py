@@ -31,7 +31,7 @@ def run(config: CompareConfig) -> Outcome:
     models: dict[str, Predictions] = {}
     notes = []
     for name, url in zip(short_names(config.predictions), config.predictions, strict=True):
-        found, _, remarks = read_predictions(url, config.patient_col)
+        found, _, remarks = read_predictions(url, config.patient_col, config.order)
         first = next(iter(models.values()), found)
         models[name] = aligned(first, found, (config.predictions[0], url), paired=not config.independent)
         notes += [f"{name}: {remark}" for remark in remarks]

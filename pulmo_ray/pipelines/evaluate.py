@@ -13,7 +13,7 @@ from pulmo_ray.tasks.registry import task_of
 
 
 def run(config: EvaluateConfig) -> Outcome:
-    found, table, notes = read_predictions(config.predictions, config.patient_col)
+    found, table, notes = read_predictions(config.predictions, config.patient_col, config.order)
     task = task_of(found)
     results = [*table_files(task, config), *page_files(figure_names(task, config.by))]
     with output_folder(config.out, "evaluate", results) as output:

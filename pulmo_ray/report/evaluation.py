@@ -81,9 +81,10 @@ def evaluation_sections(tables: dict[str, pd.DataFrame], wording: Wording) -> It
         texts.insert(0, f"Each class is scored against the rest; overall is {overall}. {wording.rule}")
     if len(pooled):
         texts.append(
-            f"The {metric_name(scores['metric'].iloc[0])} compares only cases that one fold's model scored. With the "
-            f"scores of different models pooled, it is {with_intervals(pooled)[-1]}."
+            f"The {metric_name(pooled['metric'].iloc[0].removesuffix(POOLED))} compares only cases that one fold's "
+            f"model scored. With the scores of different models pooled, it is {with_intervals(pooled)[-1]}."
         )
+    scores = scores.sort_values("class", key=lambda classes: classes == OVERALL, kind="stable")
     yield Section("Metrics", " ".join(texts), _wide(scores, ["class"], with_intervals(scores)))
     if scores["fold_mean"].notna().any():
         spreads = [f"{m:.4f} ± {s:.4f}".replace("nan", "–") for m, s in scores[["fold_mean", "fold_sd"]].to_numpy()]
@@ -167,7 +168,29 @@ def _survival_sections(tables: dict[str, pd.DataFrame], wording: Wording) -> Ite
     yield Section("Risk groups", text, table.drop(columns=HAZARD_RATIO[1:]), [picture])
 
 
-_SECTIONS_OF_TABLE = {"roc": _curve_sections, "kaplan_meier": _survival_sections}
+def _agreement_sections(tables: dict[str, pd.DataFrame], wording: Wording) -> Iterator[Section]:
+    rows = tables["agreement"]
+    bias, low, high = rows[["bias", "limit_low", "limit_high"]].iloc[0]
+    caption = f"Bland-Altman plot. The bias is {bias:.3g}; the 95% limits of agreement are {low:.3g} and {high:.3g}."
+    pictures = [
+        Picture("scatter", "Predictions against labels. Dashed: perfect agreement.", figures.scatter(rows)),
+        Picture("bland_altman", caption, figures.bland_altman(rows)),
+    ]
+    text = "Concordance is Lin's coefficient. The C-index is the share of pairs that are put in the right order."
+    yield Section("Agreement", text, pictures=pictures)
+
+
+def _stage_sections(tables: dict[str, pd.DataFrame], wording: Wording) -> Iterator[Section]:
+    counts = pd.crosstab(tables["stages"]["label_stage"], tables["stages"]["stage"]).reset_index()
+    yield Section("Nodal stages", "Patients by the stage of their labels (rows) and of their calls (columns).", counts)
+
+
+_SECTIONS_OF_TABLE = {
+    "stages": _stage_sections,
+    "agreement": _agreement_sections,
+    "roc": _curve_sections,
+    "kaplan_meier": _survival_sections,
+}
 
 
 def comparison_sections(table: pd.DataFrame, method: str) -> Iterator[Section]:

@@ -28,6 +28,7 @@ _STYLE: Any = {
     "lines.linewidth": 1.4,
 }
 MAX_CURVES, MAX_FOREST_ROWS = len(_COLOURS), 60
+_MAX_DOTS = 5000
 P = ParamSpec("P")
 
 
@@ -127,6 +128,29 @@ def kaplan_meier(axes: Axes, curves: pd.DataFrame, time_label: str | None) -> No
             place = (tick, 0), (0, -42 - 11 * line), ("data", "axes fraction"), "offset points"
             axes.annotate(f"{count:,}", *place, ha="center", size=8, color=colour, annotation_clip=False)
     _legend(axes, "upper right")
+
+
+def _dots(axes: Axes, x: pd.Series, y: pd.Series) -> None:
+    """Draw at most `_MAX_DOTS` of the points, evenly chosen."""
+    step = len(x) // _MAX_DOTS + 1
+    axes.plot(x[::step], y[::step], "o", ms=3, mew=0, color=_COLOURS[0], alpha=0.6)
+
+
+@_svg
+def scatter(axes: Axes, rows: pd.DataFrame) -> None:
+    _dots(axes, rows["label"], rows["prediction"])
+    ends = min(axes.get_xlim()[0], axes.get_ylim()[0]), max(axes.get_xlim()[1], axes.get_ylim()[1])
+    axes.plot(ends, ends, **_REFERENCE)
+    axes.set(xlabel="Label", ylabel="Prediction", xlim=ends, ylim=ends)
+
+
+@_svg
+def bland_altman(axes: Axes, rows: pd.DataFrame) -> None:
+    _dots(axes, rows["mean"], rows["difference"])
+    axes.axhline(rows["bias"].iloc[0], color=_COLOURS[1], linewidth=1)
+    for limit in rows[["limit_low", "limit_high"]].iloc[0].dropna():
+        axes.axhline(limit, **_REFERENCE)
+    axes.set(xlabel="Mean of label and prediction", ylabel="Prediction − label")
 
 
 @_svg

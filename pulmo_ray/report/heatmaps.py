@@ -6,10 +6,11 @@ All are drawn with Pillow, which takes milliseconds where a figure would take a 
 import io
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from contourpy import contour_generator
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 from scipy import ndimage
 
@@ -107,17 +108,53 @@ class Canvas:
         self.overlay(scores).save(buffer := io.BytesIO(), "PNG", pnginfo=facts, compress_level=1)
         return buffer.getvalue()
 
-    def geojson(self, scores: np.ndarray) -> bytes:
-        """QuPath's origin is the corner of the bounds."""
+    def geojson(self, scores: np.ndarray, tumour: np.ndarray | None = None) -> bytes:
+        """Describe every tile for QuPath, whose origin is the corner of the bounds."""
         side, colours = self._info.tile_px or 0, _JET[(255 * scores).round().astype(int)].tolist()
         corners = (self._corners - (self._frame.left, self._frame.top)).tolist()
-        tiles = (
+        more = [""] * len(scores) if tumour is None else [f',"tumour":{value:.4g}' for value in tumour]
+        return _feature_collection(
             '{"type":"Feature","geometry":{"type":"Polygon","coordinates":'
             f"[[[{x},{y}],[{x + side},{y}],[{x + side},{y + side}],[{x},{y + side}],[{x},{y}]]]}},"
-            f'"properties":{{"objectType":"tile","color":{colour},"measurements":{{"attention":{score:.7g}}}}}}}'
-            for (x, y), score, colour in zip(corners, scores.tolist(), colours, strict=True)
+            f'"properties":{{"objectType":"tile","color":{colour},"measurements":{{"attention":{score:.7g}{own}}}}}}}'
+            for (x, y), score, colour, own in zip(corners, scores.tolist(), colours, more, strict=True)
         )
-        return ('{"type":"FeatureCollection","features":[\n' + ",\n".join(tiles) + "\n]}\n").encode()
+
+    def outlines(self, rows: np.ndarray, number: np.ndarray, length: np.ndarray) -> bytes:
+        """Outline foci as QuPath's annotations, the largest first. Tile `rows[i]` is of focus `number[i]`."""
+        corners, features = self._corners[rows] - (self._frame.left, self._frame.top), []
+        for focus in np.argsort(-length, kind="stable"):
+            own = corners[number == focus]
+            sizes = {"tiles": len(own)}
+            if self._info.tile_um:
+                sizes["focus_mm"] = round(length[focus] * self._info.tile_um / 1000, 3)
+            geometry = {"type": "MultiPolygon", "coordinates": _polygons(own, self._info.tile_px or 1)}
+            kind = {"name": "Tumor", "color": [200, 0, 0]}
+            properties = {"objectType": "annotation", "classification": kind, "measurements": sizes}
+            features.append(json.dumps({"type": "Feature", "geometry": geometry, "properties": properties}))
+        return _feature_collection(features)
+
+
+def _feature_collection(features: Iterable[str]) -> bytes:
+    return ('{"type":"FeatureCollection","features":[\n' + ",\n".join(features) + "\n]}\n").encode()
+
+
+def _polygons(corners: np.ndarray, side: int) -> list[list[list[list[int]]]]:
+    """Trace the edge of a set of tiles. Each polygon is its outer ring and then its holes."""
+    origin = corners.min(axis=0)
+    cells = ((corners - origin) / side).round().astype(int) + 1
+    filled = np.zeros(cells.max(axis=0)[::-1] + 2)
+    filled[cells[:, 1], cells[:, 0]] = 1
+    # Each cell is sampled a pixel within its two sides, so that the contour follows the tiles' own edges.
+    x, y = (
+        start + ((np.arange(count) - 1)[:, None] * side + [1, side - 1]).ravel()
+        for start, count in zip(origin, filled.shape[::-1], strict=True)
+    )
+    found = contour_generator(x, y, filled.repeat(2, 0).repeat(2, 1), fill_type="OuterOffset").filled(0.5, 2)
+    return [
+        [ring.round().astype(int).tolist() for ring in np.split(points, offsets[1:-1])]
+        for points, offsets in zip(*found, strict=True)
+    ]
 
 
 def jpeg(image: Image.Image) -> bytes:

@@ -1,5 +1,6 @@
 """A methods paragraph, from the settings that were used."""
 
+from collections.abc import Iterator
 from importlib.metadata import version
 
 from pulmo_ray.base.errors import pluralize
@@ -8,9 +9,10 @@ from pulmo_ray.config.cohort import HOLDOUT_VALIDATION, VALIDATION_SHARE
 from pulmo_ray.config.pretrain import LORA_ALPHA, LORA_RANK, PretrainConfig
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.report.evaluation import method
+from pulmo_ray.stats.metrics import metric_name
 from pulmo_ray.stats.predictions import Predictions
 from pulmo_ray.stats.resampling import Resampler
-from pulmo_ray.tasks.registry import bags_are_patients, task_of
+from pulmo_ray.tasks.registry import AnyTask, bags_are_patients, task_of
 
 
 def _listed(names: list[str]) -> str:
@@ -43,44 +45,73 @@ def _design(config: SweepConfig, folds: int) -> str:
     return f"{folds}-fold cross-validation, {kept}, with {carved} for validation"
 
 
+def _labelling(config: SweepConfig) -> Iterator[str]:
+    if config.where:
+        yield f"Rows were kept where {_listed(config.where)}."
+    if config.classes:
+        yield f"The classes were {'; '.join(config.classes)}."
+    if config.start:
+        yield f"Time ran from {config.start}."
+    if bags_are_patients(config):
+        yield "Each patient's slides were one bag."
+    if config.patient_col:
+        yield f"Patients were as in the column {config.patient_col}."
+
+
+def _fitting(config: SweepConfig, task: AnyTask, aggregators: dict[str, bool]) -> Iterator[str]:
+    if solvers := [name for name, is_solver in aggregators.items() if is_solver]:
+        yield (
+            f"Slide-level models of {config.outcome} ({_listed(solvers)}) were fitted on each fold's training and "
+            "validation patients. Their penalties, weights and calibration came from held-out scores of those patients."
+        )
+    if networks := [name for name in aggregators if name not in solvers]:
+        kept = "loss" if config.select == "loss" else task.headline_name
+        yield (
+            f"Slide-level networks for {config.outcome} ({_listed(networks)}) were trained on {task.loss_name} with "
+            f"Adam (learning rate {config.learning_rate:g}, cosine decay) for up to {config.epochs} epochs, with a "
+            f"patience of {config.patience}, keeping the epoch with the best validation {kept}."
+        )
+    if config.setting:
+        yield f"The settings {_listed(config.setting)} were fixed."
+    if config.space:
+        yield f"In place of those values, {_listed(config.space)} were searched."
+    if config.prune:
+        yield f"After {config.prune} epochs, only the best third in each fold trained on."
+    if config.fuse:
+        yield f"The images' score was added to that of a ridge regression on {_listed(config.covariates)}."
+
+
+def _testing(config: SweepConfig, configurations: int, tested: Predictions, baselines: list[str]) -> Iterator[str]:
+    task, design = task_of(tested), _design(config, tested.folds)
+    yield f"They were tested on {len(tested):,} samples of {tested.patients:,} patients by {design}."
+    if configurations > 1:
+        yield (
+            f"In each fold, the best of {configurations} configurations by validation {task.headline_name} predicted "
+            "the test rows. Configurations were compared on the same patients, with Holm's adjustment."
+        )
+    if tested.folds > 1:
+        yield f"The {metric_name(task.rank_metric)} compared only pairs of cases within a fold."
+    yield task.methods_text()
+    yield method(Resampler(config.resamples, seed=config.seed), tested.folds)
+    if baselines:
+        clinical = f", with the clinical data on {_listed(config.covariates)}" if config.covariates else ""
+        yield f"Baselines ({'; '.join(baselines)}) used calibrated ridge regression{clinical}."
+
+
 def training_text(
     config: SweepConfig,
     recipes: list[Recipe],
-    aggregators: list[str],
+    aggregators: dict[str, bool],
     configurations: int,
     tested: Predictions,
     baselines: list[str],
 ) -> str:
-    task = task_of(tested)
-    score, loss = task.headline_name, task.loss_name
-    kept = "loss" if config.select == "loss" else score
+    """`aggregators` says of each whether it is fitted without epochs."""
     sentences = [
         _features(recipes),
-        (f"Rows were kept where {_listed(config.where or [''])}." if config.where else ""),
-        (f"The classes were {'; '.join(config.classes)}." if config.classes else ""),
-        ("Each patient's slides were one bag." if bags_are_patients(config) else ""),
-        (f"Patients were as in the column {config.patient_col}." if config.patient_col else ""),
-        f"Slide-level models of {config.outcome} ({_listed(aggregators)}) were trained on {loss} with "
-        f"Adam (learning rate {config.learning_rate:g}, cosine decay) for up to {config.epochs} epochs, with a "
-        f"patience of {config.patience}, keeping the epoch with the best validation {kept}.",
-        (f"The settings {_listed(config.setting or [''])} were fixed." if config.setting else ""),
-        (f"In place of those values, {_listed(config.space or [''])} were searched." if config.space else ""),
-        f"They were tested on {len(tested):,} samples of {tested.patients:,} patients "
-        f"by {_design(config, tested.folds)}.",
-        (
-            f"In each fold, the best of {configurations} configurations by validation {score} predicted the test rows."
-            if configurations > 1
-            else ""
-        ),
-        (f"After {config.prune} epochs, only the best third in each fold trained on." if config.prune else ""),
-        (f"The {score} compared only pairs of cases within a fold." if tested.folds > 1 else ""),
-        task.methods_text(),
-        method(Resampler(config.resamples, seed=config.seed), tested.folds),
-        ("Configurations were compared on the same patients, with Holm's adjustment." if configurations > 1 else ""),
-        f"Baselines ({'; '.join(baselines)}) used ridge {task.linear_model_name} regression"
-        f"{f', with the clinical data on {_listed(config.covariates)}' if config.covariates else ''}."
-        if baselines
-        else "",
+        *_labelling(config),
+        *_fitting(config, task_of(tested), aggregators),
+        *_testing(config, configurations, tested, baselines),
         f"The analysis used pulmo_ray {version('pulmo-ray')}.",
     ]
     return " ".join(filter(None, sentences))

@@ -18,6 +18,7 @@ class StudyPage:
     lead: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     methods: list[str] = field(default_factory=list)
+    panels: list[Section] = field(default_factory=list)
     _slides: list[pd.DataFrame] = field(default_factory=list)
     _scores: list[pd.DataFrame] = field(default_factory=list)
     _parts: list[Section] = field(default_factory=list)
@@ -69,16 +70,19 @@ class StudyPage:
         shown = scores[["task", "cohort", "patients"]].assign(
             metric=scores["metric"].map(metric_name), score=with_intervals(scores)
         )
+        results, methods = Section("Results", "With 95% intervals.", shown), "\n\n".join(self.methods)
+        return [results, *self.panels, *self._slide_sections(), *self._parts, Section("Methods", methods)]
+
+    def _slide_sections(self) -> list[Section]:
+        if not self._slides:
+            return []
         slides = pd.concat(self._slides).drop_duplicates(["cohort", "slide_id", "encoder"], keep="last")
         counts = slides.assign(**{name: slides["status"] == name for name in ("done", "empty", "failed")})
         counts = counts.groupby(["cohort", "encoder"], sort=False).agg(
             slides=("slide_id", "size"), **{name: (name, "sum") for name in ("done", "empty", "failed", "tiles")}
         )
         out = slides.loc[slides["status"] != "done", ["cohort", "slide_id", "status", "reason"]].drop_duplicates()
-        return [
-            Section("Results", "With 95% intervals.", shown),
-            Section("Slides", "check/ has a preview of each.", counts.reset_index()),
-            *([Section("Slides that were left out", table=out, level=3)] if len(out) else []),
-            *self._parts,
-            Section("Methods", "\n\n".join(self.methods)),
-        ]
+        sections = [Section("Slides", "check/ has a preview of each.", counts.reset_index())]
+        if len(out):
+            sections.append(Section("Slides that were left out", table=out, level=3))
+        return sections

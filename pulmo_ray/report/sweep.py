@@ -61,10 +61,14 @@ def sweep_sections(
         yield Section("Selection", text, chosen.rename(columns={"name": "configuration"}))
     if "baselines" in tables:
         rows = tables["baselines"]
-        shown = rows[["model"]].assign(**{name: with_intervals(rows)}, p_against_images=rows["p_adjusted"].map(p_text))
+        shown = rows[["model"]].assign(
+            metric=rows["metric"].map(metric_name),
+            score=with_intervals(rows),
+            adjusted_p=rows["p_adjusted"].map(p_text),
+        )
         text = (
-            "On the same folds. The clinical columns are named under Methods, and p is Holm-adjusted. If site alone "
-            "scores well, the score within sites is the one to trust."
+            "On the same folds. p is of the paired difference from the first row, Holm-adjusted. The clinical columns "
+            "are named under Methods. If site alone scores well, the score within sites is the one to trust."
         )
         yield Section("Baselines", text, shown)
 

@@ -10,8 +10,10 @@ from pulmo_ray.stats.predictions import OVERALL, Classified, Survival
 RATES = ("sensitivity", "specificity", "ppv", "npv")
 CLASS_METRICS = ("auc", "accuracy", *RATES, "f1", "brier")
 # These are not shares of rows, and may vary far less than a share would.
-SMOOTH = ("brier", "fleiss_kappa")
-_NAMES = {"auc": "AUC", "ppv": "PPV", "npv": "NPV", "f1": "F1", "c_index": "C-index"}
+CORRELATIONS = ("kappa", "spearman", "concordance")
+UNBOUNDED = ("mae", "r2")
+SMOOTH = ("brier", "fleiss_kappa", *CORRELATIONS, *UNBOUNDED)
+_NAMES = {"auc": "AUC", "ppv": "PPV", "npv": "NPV", "f1": "F1", "c_index": "C-index", "mae": "MAE", "r2": "R²"}
 WHY_UNDEFINED = {
     "auc": "needs cases of the class and of another, in one fold",
     "sensitivity": "no case is of the class",
@@ -19,12 +21,16 @@ WHY_UNDEFINED = {
     "ppv": "no case is called as the class",
     "npv": "every case is called as the class",
     "f1": "no case is of the class, or called as it",
-    "c_index": "no pair is comparable: no event precedes another follow-up time in its fold",
+    "c_index": "no pair of cases in one fold has outcomes that can be put in order",
+    "kappa": "every label and every call is of one class",
+    "spearman": "the labels or the predictions are all the same within each fold",
+    "r2": "the labels are all the same",
+    "concordance": "the labels and the predictions are all one number",
 }
 
 
 class Statistic(Protocol):
-    """Quantities between 0 and 1, each with a key of metric and class. `overall` may be a mean over classes."""
+    """Quantities, each with a key of metric and class. `overall` may be a mean over classes."""
 
     keys: list[tuple[str, str]]
     overall_is_mean: bool

@@ -16,6 +16,8 @@ from pulmo_ray.stats.positive_words import leaning
 MAX_ROWS, MAX_CLASSES, MAX_FOLDS = 1_000_000, 200, 10_000
 OVERALL = "overall"
 RISK_GROUPS = ("low risk", "high risk")
+# Joins the classes in a table's `order` column.
+BELOW = " < "
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Classified(Predictions):
         positive: The class whose sensitivity and PPV are the headline, where there are two.
         call: [N], the class that the model's decision rule gave. Without it, the likeliest class is called.
         threshold: [N], the probability of the positive class from which it was called.
+        focus_mm: [N], the length of the largest focus of tumour, from a model that measures it.
     """
 
     classes: tuple[str, ...]
@@ -76,6 +79,7 @@ class Classified(Predictions):
     positive: str | None = None
     call: np.ndarray | None = None
     threshold: np.ndarray | None = None
+    focus_mm: np.ndarray | None = None
 
     @property
     def positive_index(self) -> int | None:
@@ -104,7 +108,28 @@ class Classified(Predictions):
             table["positive"] = self.positive
         if self.threshold is not None:
             table["threshold"] = self.threshold
+        if self.focus_mm is not None:
+            table["focus_mm"] = self.focus_mm
         return table
+
+
+@dataclass(frozen=True)
+class Graded(Classified):
+    """Predictions of `classes` that run from lowest to highest."""
+
+    def frame(self) -> pd.DataFrame:
+        return super().frame().assign(order=BELOW.join(self.classes))
+
+
+@dataclass(frozen=True)
+class Measured(Predictions):
+    """Predictions of a number."""
+
+    label: np.ndarray
+    prediction: np.ndarray
+
+    def frame(self) -> pd.DataFrame:
+        return super().frame().assign(label=self.label, prediction=self.prediction)
 
 
 @dataclass(frozen=True)

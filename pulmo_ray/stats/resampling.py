@@ -6,8 +6,9 @@ from functools import partial
 from statistics import NormalDist
 
 import numpy as np
+from scipy import special
 
-from pulmo_ray.stats.metrics import SMOOTH, Statistic, point, ratio
+from pulmo_ray.stats.metrics import CORRELATIONS, SMOOTH, UNBOUNDED, Statistic, point, ratio
 
 Z = NormalDist().inv_cdf(0.975)
 # Each block of replicates has its own seed, so the numbers are the same however blocks are shared out.
@@ -117,7 +118,29 @@ def estimate(
     implied = np.minimum(ratio(value * (1 - value), spread), most)
     varies = (spread > 1e-20) & (value * (1 - value) > 1e-12)
     size = np.where(varies, implied, statistic.sizes(1 / np.bincount(cluster)[cluster]))
-    return Estimates(value, *wilson(value, size / allowance), replicates)
+    low, high = wilson(value, size / allowance)
+    for index, (metric, _) in enumerate(statistic.keys):
+        if metric in (*CORRELATIONS, *UNBOUNDED):
+            error = np.sqrt(allowance * spread[index])
+            low[index], high[index] = _transformed_interval(metric, value[index], error, int(cluster.max()) + 1)
+    return Estimates(value, low, high, replicates)
+
+
+def _transformed_interval(metric: str, value: float, error: float, patients: int) -> tuple[float, float]:
+    """Student's interval on the scale on which a metric is nearly normal: Fisher's z, or the logarithm of an error."""
+    if patients <= 3 or np.isnan(value):
+        return np.nan, np.nan
+    # A bootstrap's variance is too small on few patients.
+    half = np.array([-1, 1]) * special.stdtrit(patients - 3, 0.975) * error * np.sqrt(patients / (patients - 3))
+    if metric in CORRELATIONS:
+        if error > 1e-10 and abs(value) < 1 - 1e-12:
+            return tuple(np.tanh(np.arctanh(value) + half / (1 - value**2)))
+        return tuple(2 * np.array(wilson(np.asarray((1 + value) / 2), np.asarray(patients))) - 1)
+    size = value if metric == "mae" else 1 - value
+    if not error > 1e-10 * size > 0:
+        return np.nan, np.nan
+    ends = size * np.exp((half / size).clip(-50, 50))
+    return tuple(ends if metric == "mae" else 1 - ends[::-1])
 
 
 def exchanged(statistic: Statistic, kept: np.ndarray) -> np.ndarray:

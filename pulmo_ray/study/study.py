@@ -6,7 +6,8 @@ from typing import Any
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import suggest
 from pulmo_ray.base.format_1_keys import format_1_key
-from pulmo_ray.config.cohort import LabelOptions, SplitOptions
+from pulmo_ray.cohort.panel import split_panel
+from pulmo_ray.config.cohort import OUTCOME_OPTIONS, LabelOptions, SplitOptions
 from pulmo_ray.config.options import Options, overwritten
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.config.pretrain import PretrainConfig
@@ -18,34 +19,54 @@ from pulmo_ray.slides.preview import names_own_masks
 from pulmo_ray.study.study_file import Scope, located, read_named, read_root, read_scope
 
 OWN_FILES = SUMMARY, SETTINGS = "summary.csv", "settings.json"
-_TASK = SweepConfig.model_fields.keys() - {"store", "labels", "out", "cohort", "address"}
-_COHORT = {"slides", "labels", "mpp", "masks", "mask_origin", "tasks", "by", "ids_coincide", *LabelOptions.model_fields}
+_TASK = SweepConfig.model_fields.keys() - {"store", "labels", "out", "cohort", "address", "panel"}
+_COHORT = {
+    "slides",
+    "features",
+    "assume_recipe",
+    "labels",
+    "mpp",
+    "masks",
+    "mask_origin",
+    "tasks",
+    "by",
+    "ids_coincide",
+    *LabelOptions.model_fields,
+}
 _SHARED = _TASK | EncodeOptions.model_fields.keys() - {"slides", "masks"} | {"out", "workers", "note"}
 _PRETRAIN = PretrainConfig.model_fields.keys() - {"out", "address"}
 # Of the shared keys, pretraining takes these. Its batch and learning rate are not those of the slide-level models.
 _INHERITED = {*EncodeOptions.model_fields, "seed", "workers", "slide_col", "patient_col"}
-_LABELLING = {*LabelOptions.model_fields, "labels", "transductive", "device", "address", "cache_gb"}
+_LABELLING = {*LabelOptions.model_fields, "labels", "transductive", "device", "address", "cache_gb", "assume_recipe"}
 _COMPATIBLE = {"folds", "holdout_by"}
-_OUTCOME = ("target", "classes", "time", "event", "censored", "last_contact")
 _DESIGNS = SplitOptions.model_fields.keys() - {"seed"}
 
 
 @dataclass(frozen=True)
-class StudyCohort:
-    """`extract` has the encoders of every task."""
+class SlideStages:
+    """What makes features of a cohort's slides. `extract` has the encoders of every task."""
 
-    scope: Scope
     check: CheckConfig
     extract: ExtractConfig
 
 
 @dataclass(frozen=True)
+class StudyCohort:
+    """`slides` is None for a cohort that was given as features."""
+
+    scope: Scope
+    store: str
+    slides: SlideStages | None
+
+
+@dataclass(frozen=True)
 class StudyTask:
-    """`external` has, by cohort, how to predict it and its subgroups."""
+    """`external` has, by cohort, how to predict it and its subgroups. A target of a `panel` has its name."""
 
     scope: Scope
     sweep: SweepConfig
     external: dict[str, tuple[PredictConfig, list[str]]]
+    panel: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +78,16 @@ class Study:
     tasks: dict[str, StudyTask]
     pretrain: PretrainConfig | None
     pretrain_scope: Scope | None
+
+    @property
+    def with_slides(self) -> dict[str, SlideStages]:
+        return {name: cohort.slides for name, cohort in self.cohorts.items() if cohort.slides}
+
+    @property
+    def panels(self) -> dict[str, list[str]]:
+        """The names of each panel's tasks."""
+        names = dict.fromkeys(task.panel for task in self.tasks.values() if task.panel)
+        return {panel: [name for name, task in self.tasks.items() if task.panel == panel] for panel in names}
 
     @property
     def notes(self) -> list[str]:
@@ -107,24 +138,32 @@ def read_study(config: RunConfig) -> Study:
             raise scope.error("this is an input, and a result would overwrite it. Use another `out`.", found[0])
 
     encoders = {name: _listed((shared.values | scope.values).get("encoder")) for name, scope in task_scopes.items()}
-    if not pretraining and not all(encoders.values()):
+    if pretraining and (stored := [scope for scope in scopes.values() if "features" in scope.values]):
+        raise stored[0].error("the adapted encoder needs this cohort's `slides`. Give them, or leave out `pretrain`.")
+    if not pretraining and not all(encoders.values()) and "features" not in scopes[development].values:
         raise shared.error("'encoders' is missing here.")
     every = list(dict.fromkeys(encoder for own in encoders.values() for encoder in own))
     cohorts = {name: _cohort(name, scope, shared, every or ["none"], task_scopes) for name, scope in scopes.items()}
-    tasks = {name: _task(name, scope, shared, development, cohorts) for name, scope in task_scopes.items()}
+    tasks: dict[str, StudyTask] = {}
+    for name, scope in task_scopes.items():
+        tasks |= _tasks(name, scope, shared, development, cohorts)
     pretrain = _pretrain(pretraining, shared, scopes[development], every) if pretraining else None
     return Study(shared.values["out"], shared, development, cohorts, tasks, pretrain, pretraining)
 
 
 def _cohort(name: str, scope: Scope, shared: Scope, encoders: list[str], tasks: dict[str, Scope]) -> StudyCohort:
-    scope.require("slides", "labels")
+    scope.require("features" if "features" in scope.values else "slides", "labels")
     for task in set(_listed(scope.values.get("tasks"))) - tasks.keys():
         raise scope.error(f"there is no task '{task}'. {suggest(task, tasks)}", "tasks")
     if len(_listed(scope.values.get("tasks", list(tasks)))) > 1:
-        for key in (key for key in _OUTCOME if key in scope.values):
+        for key in (key for key in OUTCOME_OPTIONS if key in scope.values):
             raise scope.error(
                 f"'{key}' would hold for several tasks. List this cohort once for each, with its `tasks`.", key
             )
+    if "features" in scope.values:
+        for key in scope.values.keys() & {"slides", "mpp", "masks", "mask_origin"}:
+            raise scope.error(f"a cohort of `features` takes no `{key}`.", key)
+        return StudyCohort(scope, scope.values["features"], None)
     if names_own_masks(scope.values.get("masks"), storage.join(shared.values["out"], "check", name)):
         del scope.values["masks"]
     out, values = shared.values["out"], shared.values | scope.values
@@ -135,34 +174,50 @@ def _cohort(name: str, scope: Scope, shared: Scope, encoders: list[str], tasks: 
         store = name + (f"-{format_1_key(tiling)[:8]}" if tiling != dict(TilingOptions()) else "")
         check = _config(CheckConfig, values, {"out": storage.join(out, "check", name)})
         extract = _config(ExtractConfig, values, {"encoder": encoders, "out": storage.join(out, "stores", store)})
-    return StudyCohort(scope, check, extract)
+    return StudyCohort(scope, extract.out, SlideStages(check, extract))
 
 
-def _task(name: str, scope: Scope, shared: Scope, development: str, cohorts: dict[str, StudyCohort]) -> StudyTask:
-    """A cohort's own keys say what its table calls things, and so override the task's."""
-    out, home, external = storage.join(shared.values["out"], "tasks", name), cohorts[development], {}
+def _tasks(
+    name: str, scope: Scope, shared: Scope, development: str, cohorts: dict[str, StudyCohort]
+) -> dict[str, StudyTask]:
+    """Make a task, or one for each target of a panel. A cohort's own keys override the task's."""
+    out, home = storage.join(shared.values["out"], "tasks", name), cohorts[development]
     with located(scope, home.scope, shared):
-        places = {"store": home.extract.out, "out": out, "cohort": development}
+        places = {"store": home.store, "out": out, "cohort": development}
         inherited = {key: value for key, value in shared.values.items() if key != "workers"}
         sweep = _config(SweepConfig, inherited, scope.values, home.scope.values, places)
         points_of(sweep)
-    for other, cohort in cohorts.items():
-        if other != development and name in _listed(cohort.scope.values.get("tasks", name)):
-            layers = shared.values, scope.values, cohort.scope.values
-            labelling = [{k: v for k, v in layer.items() if k in _LABELLING} for layer in layers]
-            places = {
-                "slides": cohort.extract.out,
-                "model": storage.join(out, "model"),
-                "out": storage.join(out, "external", other),
-            }
-            with located(cohort.scope, scope, shared):
-                if _config(ExternalOptions, cohort.scope.values).ids_coincide:
-                    places["cohort"] = other
-                external[other] = (
-                    _config(PredictConfig, *labelling, places),
-                    _listed(cohort.scope.values.get("by", sweep.by)),
-                )
-    return StudyTask(scope, sweep, external)
+        sweeps = {f"{name}/{folder}": own for folder, own in split_panel(sweep).items()} or {name: sweep}
+    others = {
+        other: cohort
+        for other, cohort in cohorts.items()
+        if other != development and name in _listed(cohort.scope.values.get("tasks", name))
+    }
+    tasks = {}
+    for title, own in sweeps.items():
+        external = {other: _external(other, cohort, own, scope, shared) for other, cohort in others.items()}
+        tasks[title] = StudyTask(scope, own, external, name if sweep.panel else None)
+    return tasks
+
+
+def _external(
+    name: str, cohort: StudyCohort, sweep: SweepConfig, task: Scope, shared: Scope
+) -> tuple[PredictConfig, list[str]]:
+    """Say how an external cohort is predicted, and name its subgroups."""
+    layers = shared.values, task.values, cohort.scope.values
+    labelling = [{key: value for key, value in layer.items() if key in _LABELLING} for layer in layers]
+    for layer in labelling:
+        if isinstance(layer.get("target"), list):
+            layer["target"] = sweep.target
+    places = {
+        "slides": cohort.store,
+        "model": storage.join(sweep.out, "model"),
+        "out": storage.join(sweep.out, "external", name),
+    }
+    with located(cohort.scope, task, shared):
+        if _config(ExternalOptions, cohort.scope.values).ids_coincide:
+            places["cohort"] = name
+        return _config(PredictConfig, *labelling, places), _listed(cohort.scope.values.get("by", sweep.by))
 
 
 def _pretrain(scope: Scope, shared: Scope, home: Scope, encoders: list[str]) -> PretrainConfig:

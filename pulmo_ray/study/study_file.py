@@ -13,7 +13,7 @@ from pulmo_ray.base.names import is_file_name
 from pulmo_ray.config.options import flag
 from pulmo_ray.encoders.resolve import is_folder
 
-_PATHS = ("out", "slides", "labels", "masks", "slide_table", "splits", "weights", "exclude", "tiles")
+_PATHS = ("out", "slides", "features", "labels", "masks", "slide_table", "splits", "weights", "exclude", "tiles")
 _MAX_BYTES = 2**20
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -51,11 +51,10 @@ class Classification(Task[Classified]):
     record: ClassVar[type[Classified]] = Classified
     metrics: ClassVar[tuple[str, ...]] = CLASS_METRICS
     # The columns of the HiLA-MIL paper's tables, where PPV is precision and sensitivity is recall.
-    main_metrics = ("auc", "accuracy", "ppv", "sensitivity", "specificity", "f1")
-    headline = "auc"
+    main_metrics: ClassVar[tuple[str, ...]] = ("auc", "accuracy", "ppv", "sensitivity", "specificity", "f1")
+    headline = rank_metric = "auc"
     figures = ("roc", "confusion", "calibration", "decision_curve")
     loss_name = "cross-entropy"
-    linear_model_name = "logistic"
 
     # Labels
 
@@ -65,7 +64,7 @@ class Classification(Task[Classified]):
 
     @classmethod
     def of_samples(cls, samples: pd.DataFrame, config: TaskOptions) -> Self:
-        classes = tuple(sorted(set(samples["label"]), key=class_order))
+        classes = cls._classes_of(set(samples["label"]), config)
         if not 2 <= len(classes) <= MAX_CLASSES:
             raise InputError(
                 f"{config.labels}: {config.target} has {pluralize(len(classes), 'class', 'classes')} among the matched "
@@ -75,7 +74,15 @@ class Classification(Task[Classified]):
             raise InputError(
                 f"{config.labels}: '{OVERALL}' names the mean of the classes. Rename that class with --classes."
             )
-        return cls(classes, positive_class(classes, config.positive))
+        return cls(classes, positive_class(classes, config.positive or cls._usual_positive(classes)))
+
+    @classmethod
+    def _classes_of(cls, labels: set[str], config: TaskOptions) -> tuple[str, ...]:
+        return tuple(sorted(labels, key=class_order))
+
+    @classmethod
+    def _usual_positive(cls, classes: tuple[str, ...]) -> str | None:
+        return positive_class(classes, None)
 
     def require_options(self, config: Options, where: str) -> None:
         """All apply."""
@@ -95,7 +102,7 @@ class Classification(Task[Classified]):
         names = format_list(f"{name} ({counts[name]} in all)" for name in absent)
         remedy = "Merge or drop rare classes with --classes, or split in another way."
         if pd.to_numeric(counts.index, errors="coerce").notna().all():
-            remedy += " If --target is a measurement, such as age, cut it into classes first."
+            remedy += " If --target is a measurement, such as age, give --kind regression."
         raise InputError(f"Fold {fold} has no training patient of the class {names}. {remedy}")
 
     def describe(self, samples: pd.DataFrame, options: LabelOptions) -> list[str]:
@@ -144,6 +151,9 @@ class Classification(Task[Classified]):
     def outputs_of(self, found: Classified) -> np.ndarray:
         return found.probability
 
+    def with_foci(self, found: Classified, focus_mm: np.ndarray) -> Classified:
+        return replace(found, focus_mm=focus_mm)
+
     def comparable_loss(self, found: Classified, own_loss: float) -> float:
         """The fit's own loss may be weighted."""
         return float(-np.log(found.probability[found.truth].clip(1e-300)).mean())
@@ -152,11 +162,15 @@ class Classification(Task[Classified]):
         logs = special.log_softmax(scores, axis=1)
         return -logs[truth.truth].sum(), np.exp(logs) - truth.truth
 
+    def linear_targets(self, truth: Classified) -> np.ndarray:
+        return truth.truth.astype(float)
+
+    def clear_groups(self, truth: Classified) -> dict[int, np.ndarray]:
+        """Any class may be the one without foci."""
+        return dict(enumerate(truth.truth.T))
+
     def as_scores(self, outputs: np.ndarray) -> np.ndarray:
         return np.log(outputs.clip(1e-6))
-
-    def as_outputs(self, scores: np.ndarray) -> np.ndarray:
-        return self.read_out(scores)
 
     # Decisions
 
@@ -204,7 +218,7 @@ class Classification(Task[Classified]):
 
     @classmethod
     def of_predictions(cls, found: Classified) -> Self:
-        return cls(found.classes, positive_class(found.classes, found.positive))
+        return cls(found.classes, positive_class(found.classes, found.positive or cls._usual_positive(found.classes)))
 
     def aligned(self, other: Classified, names: tuple[str, str]) -> Classified:
         if len(self.classes) != len(other.classes):
@@ -213,7 +227,7 @@ class Classification(Task[Classified]):
         order = np.array([class_index(other.classes, name, names[1]) for name in self.classes])
         renumbered = np.argsort(order)
         return replace(
-            other,
+            self.record(**{field.name: getattr(other, field.name) for field in fields(other)}),
             classes=self.classes,
             label=renumbered[other.label],
             probability=other.probability[:, order],
@@ -233,7 +247,8 @@ class Classification(Task[Classified]):
         if "threshold" in row:
             score = f"{row['positive']} {row['prob_' + row['positive']]:.3f}, threshold {row['threshold']:.3f}"
         triage = f", triage: {row['triage']}" if "triage" in row else ""
-        return f"{row['call']} ({score}){triage}"
+        focus = f", largest focus {row['focus_mm']:.2f} mm" if row.get("focus_mm", 0) > 0 else ""
+        return f"{row['call']} ({score}){focus}{triage}"
 
     # Scores
 

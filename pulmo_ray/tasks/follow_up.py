@@ -4,6 +4,7 @@ import re
 
 import pandas as pd
 
+from pulmo_ray.base.dates import looks_like_dates, read_dates
 from pulmo_ray.base.errors import InputError, format_list, pluralize
 from pulmo_ray.base.spelling import fold_spelling, has_value, key_of, lacks_result
 from pulmo_ray.base.tables import Table
@@ -21,13 +22,9 @@ _FLAGS = {"1": True, "true": True, "yes": True, "y": True, "0": False, "false": 
 
 
 def read_survival(table: Table, options: LabelOptions, notes: list[str]) -> pd.DataFrame:
-    def times(name: str) -> pd.Series:
-        values = table.numbers(column := table.require(name), optional=True)
-        table.refuse(values < 0, column, "a time cannot be negative. Correct it, or leave its patient out with --where")
-        return pd.Series(values, table.cells.index)
-
     assert options.time
-    time, event = times(options.time), _events(table, options, notes)
+    times = _days_from_start(table, options, notes) if options.start else _stated_times(table, options)
+    time, event = times[0], _events(table, options, notes)
     if options.last_contact:
         if event is None:
             notes.append(
@@ -36,7 +33,7 @@ def read_survival(table: Table, options: LabelOptions, notes: list[str]) -> pd.D
             event = time.notna().astype(float)
         table.refuse((event == 0) & time.notna(), table.require(options.time), "a time of death for someone censored")
         # A death without its time is unknown: censoring it at the last contact would flatter survival.
-        time = time.where(event == 1, times(options.last_contact))
+        time = time.where(event == 1, times[1])
     if event is None:
         raise InputError(
             f"{table.url}: say which column tells events from censoring: --event COLUMN if 1 means an event, or "
@@ -48,6 +45,31 @@ def read_survival(table: Table, options: LabelOptions, notes: list[str]) -> pd.D
         if rows.any():
             notes.append(f"Left out {pluralize(rows.sum(), 'row')} without a known {reason}.")
     return pd.DataFrame({"time": time, "event": event})
+
+
+def _end_columns(table: Table, options: LabelOptions) -> list[str]:
+    return [table.require(name) for name in (options.time, options.last_contact) if name]
+
+
+def _stated_times(table: Table, options: LabelOptions) -> list[pd.Series]:
+    times = []
+    for column in _end_columns(table, options):
+        if looks_like_dates(table.cells[column]):
+            raise InputError(f"{table.url}: {column} holds dates. Name the date that time runs from with --start.")
+        values = table.numbers(column, optional=True)
+        table.refuse(values < 0, column, "a time cannot be negative. Correct it, or leave its patient out with --where")
+        times.append(pd.Series(values, table.cells.index))
+    return times
+
+
+def _days_from_start(table: Table, options: LabelOptions, notes: list[str]) -> list[pd.Series]:
+    start, ends = table.require(options.start or ""), _end_columns(table, options)
+    days = read_dates(table, [start, *ends])
+    for end in ends:
+        remedy = "Correct it, or leave its patient out with --where"
+        table.refuse(days[end] < days[start], end, f"that is before its {start}. {remedy}")
+    notes.append(f"Times are in days from {start}.")
+    return [days[end] - days[start] for end in ends]
 
 
 def _event_column(table: Table, time: str) -> str | None:

@@ -9,20 +9,29 @@ from pulmo_ray.config.cohort import LabelOptions
 from pulmo_ray.config.predict import ConvertConfig
 from pulmo_ray.stats.predictions import Predictions, positive_class
 from pulmo_ray.tasks.classification import LABEL_COLUMNS, Classification
+from pulmo_ray.tasks.ordinal import Ordinal
+from pulmo_ray.tasks.regression import Regression
 from pulmo_ray.tasks.survival import BINS, TimeToEvent
 from pulmo_ray.tasks.task import Task
 
 AnyTask = Task[Any]
-TASKS: dict[str, type[AnyTask]] = {task.kind: task for task in (Classification, TimeToEvent)}
+# A table of predictions is of the first kind that recognises it.
+TASKS: dict[str, type[AnyTask]] = {task.kind: task for task in (Ordinal, Classification, TimeToEvent, Regression)}
 # The columns that may be in a table of predictions, by which its header is found.
-PREDICTION_COLUMNS = (*LABEL_COLUMNS, "time", "event", "risk")
+PREDICTION_COLUMNS = (*LABEL_COLUMNS, "time", "event", "risk", "prediction")
 
 
 def kind_of_options(options: LabelOptions) -> type[AnyTask] | None:
     """Return None if the options name no outcome."""
     if options.time:
         return TimeToEvent
-    return Classification if options.target else None
+    if not options.target:
+        return None
+    if options.kind == Regression.kind and (options.classes or options.order):
+        raise InputError("--kind regression predicts the number itself. Leave out --classes and --order.")
+    if options.kind == Classification.kind and options.order:
+        raise InputError("--kind classification is for classes without an order. Leave it out, or --order.")
+    return TASKS[options.kind or ("ordinal" if options.order else "classification")]
 
 
 def kind_of_table(table: Table) -> tuple[type[AnyTask], list[str]]:
@@ -30,7 +39,7 @@ def kind_of_table(table: Table) -> tuple[type[AnyTask], list[str]]:
     for kind in TASKS.values():
         if columns := kind.truth_columns(table):
             return kind, columns
-    raise InputError(f"{table.url} has neither prob_<class> columns nor time, event and risk. Is it of predictions?")
+    raise InputError(f"{table.url} has no prob_<class> columns, no risk and no prediction. Is it of predictions?")
 
 
 def task_of(found: Predictions) -> AnyTask:

@@ -39,10 +39,9 @@ class TimeToEvent(Task[Survival]):
     is_of_the_patient = True
     scored_roles = ("val", "test", "train")
     metrics = main_metrics = ("c_index",)
-    headline = "c_index"
+    headline = rank_metric = "c_index"
     figures = ("kaplan_meier",)
     loss_name = "a likelihood of four time bins"
-    linear_model_name = "Cox"
 
     # Labels
 
@@ -105,9 +104,18 @@ class TimeToEvent(Task[Survival]):
         """Cox's partial likelihood, with Breslow's ties."""
         score = scores[:, 0] - scores.max()
         moment = np.unique(truth.time, return_inverse=True)[1]
-        at_risk = np.bincount(moment, np.exp(score))[::-1].cumsum()[::-1]
+        at_risk = np.bincount(moment, np.exp(score))[::-1].cumsum()[::-1] + 1e-300
         hazard = (np.bincount(moment, truth.event) / at_risk).cumsum()[moment]
         return (np.log(at_risk[moment]) - score)[truth.event].sum(), (np.exp(score) * hazard - truth.event)[:, None]
+
+    def linear_targets(self, truth: Survival) -> np.ndarray:
+        """Martingale residuals: the event, less the events that the whole cohort would lead one to expect."""
+        return -self.likelihood(truth, np.zeros((len(truth), 1)))[1]
+
+    def as_scores(self, outputs: np.ndarray) -> np.ndarray:
+        """Find the one logit that, in every bin, would give each risk."""
+        logits = np.linspace(-20, 20, 4001)
+        return np.interp(outputs, self.as_outputs(logits[:, None]), logits)[:, None]
 
     # Decisions
 
@@ -130,7 +138,7 @@ class TimeToEvent(Task[Survival]):
             return []
         return [
             f"{model} has no threshold that fits its risks, so its calls are empty. If it was trained by an earlier "
-            "version, run the same `pulmo train` again: that keeps its folds, and gives it one."
+            "version, run the same `pulmo train` again, with its --aggregator: that gives it one."
         ]
 
     # Tables

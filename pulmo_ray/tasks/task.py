@@ -38,12 +38,14 @@ class Objective:
     Attributes:
         loss: From logits [B, outputs] and the numbers of their samples [B] to losses [B].
         shift: [outputs], subtracted from the logits before they are read out.
+        scale: What the logits are multiplied by before that, for a kind that `is_scaled`.
         labels: Each sample's class, for aggregators that attend to each class in its own way.
     """
 
     loss: Callable[["Tensor", np.ndarray], "Tensor"]
     shift: np.ndarray
     labels: np.ndarray | None = None
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -69,16 +71,20 @@ class Task(ABC, Generic[P]):
     columns: ClassVar[tuple[str, ...]] = ("label",)
     # Whether all of a patient's rows are always one bag.
     is_of_the_patient: ClassVar[bool] = False
+    # Whether its outputs are in a unit of the table's own, so that a model must store their scale.
+    is_scaled: ClassVar[bool] = False
     # The rows of a fold whose outputs are kept.
     scored_roles: ClassVar[tuple[str, ...]] = ("val", "test")
     # Every metric, those of a sweep's tables, and the one that ranks models. For that one, higher is better.
     metrics: ClassVar[tuple[str, ...]]
     main_metrics: ClassVar[tuple[str, ...]]
     headline: ClassVar[str]
+    # The headline of a model that knows nothing, and the metric that compares only cases of one fold.
+    chance: ClassVar[float] = 0.5
+    rank_metric: ClassVar[str]
     # The figures of its report, and its words for the methods.
     figures: ClassVar[tuple[str, ...]]
     loss_name: ClassVar[str]
-    linear_model_name: ClassVar[str]
 
     # Labels
 
@@ -147,6 +153,10 @@ class Task(ABC, Generic[P]):
     def outputs_of(self, found: P) -> np.ndarray:
         """The inverse of `with_outputs`."""
 
+    def with_foci(self, found: P, focus_mm: np.ndarray) -> P:
+        """Add the size of each row's largest focus, for kinds that have `clear_groups`."""
+        return found
+
     def comparable_loss(self, found: P, own_loss: float) -> float:
         """Return a loss by which different aggregators can be ranked."""
         return own_loss
@@ -155,12 +165,21 @@ class Task(ABC, Generic[P]):
     def likelihood(self, truth: P, scores: np.ndarray) -> tuple[float, np.ndarray]:
         """For a linear model's scores [N, K], return the negative log-likelihood and its gradient."""
 
+    @abstractmethod
+    def linear_targets(self, truth: P) -> np.ndarray:
+        """Return the values [N, K] whose least-squares fit is, but for its scale and offset, a model's scores."""
+
+    def clear_groups(self, truth: P) -> dict[int, np.ndarray]:
+        """For each class that may be the one without any focus of a telling kind of tile, mark its rows."""
+        return {}
+
     def as_scores(self, outputs: np.ndarray) -> np.ndarray:
         """Put outputs on the scale of a linear model's scores [N, K]."""
         return outputs[:, None]
 
     def as_outputs(self, scores: np.ndarray) -> np.ndarray:
-        return scores[:, 0]
+        """Read a linear model's scores [N, K] out. A single score stands for every logit."""
+        return self.read_out(np.broadcast_to(scores, (len(scores), self.logits)))
 
     # Decisions
 
@@ -232,7 +251,7 @@ class Task(ABC, Generic[P]):
 
     def exchange_measure(self, a: P, b: P, metric: str, fold: np.ndarray) -> Measure:
         """Make the function that gives a minus b, after exchanging the predictions of the rows of weight 0."""
-        if metric == self.headline:
+        if metric in (self.rank_metric, "c_index"):
             a, b = self.ranked(a, fold), self.ranked(b, fold)
         return partial(exchanged, self.statistic(concatenate([a, b]), [metric]))
 
@@ -247,8 +266,8 @@ class Task(ABC, Generic[P]):
         raise NotImplementedError
 
     def score(self, found: P) -> float:
-        """The headline metric, or NaN if it is undefined."""
-        return float(point(self.statistic(found, [self.headline]), len(found))[-1])
+        """Return the headline metric of raw outputs, or NaN if it is undefined."""
+        return float(point(self.statistic(self.decide(found, DecisionRule()), [self.headline]), len(found))[-1])
 
     def work_per_resample(self, found: P) -> int:
         return len(found) * len(found).bit_length()

@@ -30,7 +30,10 @@ def test_abmil_on_musk1(cluster, data, tmp_path):
     rows.groupby(1)[0].max().rename_axis("patient_id").rename("label").to_csv(tmp_path / "labels.csv")
     scores = [
         overall(
-            pulmo_ray.train(store, labels=tmp_path / "labels.csv", target="label", seed=seed, out=tmp_path), "accuracy"
+            pulmo_ray.train(
+                store, labels=tmp_path / "labels.csv", target="label", aggregator="abmil", seed=seed, out=tmp_path
+            ),
+            "accuracy",
         )
         for seed in range(3)
     ]

@@ -75,6 +75,7 @@ def test_a_small_evaluation_needs_neither_ray_nor_torch(tmp_path):
     assert (done.returncode, done.stderr, imported) == (0, "", ["pandas"])
 
 
+@pytest.mark.own_ray
 def test_on_its_own_ray_the_command_is_quiet_and_leaves_only_its_output(tmp_path, tiny):
     make_slide(tmp_path / "a.svs")
     done, _ = alone("extract", "a.svs", "--encoder", tiny, "--out", "store", cwd=tmp_path)
@@ -152,6 +153,7 @@ def test_a_full_folder_for_ray_is_named(monkeypatch):
         session._require_room_for_ray()
 
 
+@pytest.mark.own_ray
 def test_sigterm_ends_a_sweep_as_ctrl_c_does(tmp_path):
     store, labels = toy_cohort(tmp_path)
     flags = ["--labels", labels, "--target", "label", "--aggregator", "abmil", "--space", "patience=5,6,7,8,9"]

@@ -40,7 +40,11 @@ def test_published_parameter_counts(name, width, settings, count):
 @pytest.mark.parametrize("tiles", [1, 3, 300])
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [*((name, {}) for name in AGGREGATORS), ("hila", {"form": "code"}), ("clam-mb", {"subtyping": True})],
+    [
+        *((name, {}) for name, spec in AGGREGATORS.items() if not spec.is_solver),
+        ("hila", {"form": "code"}),
+        ("clam-mb", {"subtyping": True}),
+    ],
 )
 def test_every_aggregator_learns_from_any_bag(name, settings, tiles, bf16):
     torch.manual_seed(0)
@@ -52,8 +56,7 @@ def test_every_aggregator_learns_from_any_bag(name, settings, tiles, bf16):
     (target.loss(output.logits) + output.auxiliary).backward()
     gradients = torch.cat([p.grad.flatten() for p in net.parameters() if p.grad is not None])
     assert output.logits.shape == (3,) and gradients.isfinite().all() and gradients.any()
-    if name != "mean":
-        assert output.attention.shape == (tiles,) and output.attention.sum().item() == pytest.approx(1, abs=1e-4)
+    assert output.attention.shape == (tiles,) and output.attention.sum().item() == pytest.approx(1, abs=1e-4)
 
 
 def test_dropout_drops_a_quarter_and_keeps_the_mean():

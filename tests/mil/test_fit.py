@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -15,7 +16,9 @@ from pulmo_ray.mil.card import Architecture
 from pulmo_ray.mil.checkpoint import FoldCheckpoint
 from pulmo_ray.mil.fit import Fit, FoldSetup
 from pulmo_ray.mil.registry import AGGREGATORS
-from pulmo_ray.tasks.registry import task_of
+from pulmo_ray.mil.solve import solve
+from pulmo_ray.stats.predictions import Graded, Measured
+from pulmo_ray.tasks.registry import TASKS, task_of
 from tests.support import classified, survival
 
 TRAIN, VAL, TEST = np.arange(16), np.arange(16, 24), np.arange(24, 48)
@@ -33,16 +36,31 @@ def make(name, truth=CLASSES, tiles=TILES, train=TRAIN, settings=None, **options
     )
 
 
-@pytest.mark.parametrize("truth", [CLASSES, FOLLOW_UP], ids=["classes", "survival"])
+TRUTHS = {
+    "classification": CLASSES,
+    "ordinal": Graded(*astuple(classified(LABEL * (1 + np.arange(48) // 2 % 2), np.zeros((48, 3))))),
+    "survival": FOLLOW_UP,
+    "regression": Measured(*astuple(CLASSES)[:3], 500.0 + 40 * LABEL + np.arange(48) % 7, np.zeros(48)),
+}
+
+
+@pytest.mark.parametrize("kind", TASKS)
 @pytest.mark.parametrize("name", [name for name, spec in AGGREGATORS.items() if not spec.weights])
-def test_every_aggregator_learns_each_task(name, truth):
-    epochs, rate = {"transmil": (2, 2e-4), "mambamil": (2, 2e-4), "hila": (2, 2e-4)}.get(
-        name, (15, 0.02 if name in ("mean", "dsmil") else 2e-4)
-    )
-    fit = make(name, truth, epochs=epochs, learning_rate=rate)
-    fit.run()
+def test_every_aggregator_learns_each_task(name, kind):
+    truth, spec, task = TRUTHS[kind], AGGREGATORS[name], task_of(TRUTHS[kind])
+    if spec.needs_foci and not task.clear_groups(truth):
+        return pytest.skip("it needs classes")
+    is_large = name in ("transmil", "mambamil", "hila")
+    fit = make(name, truth, epochs=1 if is_large else 15, learning_rate=0.02 if name == "dsmil" else 2e-4)
+    if spec.is_solver:
+        fit.model = solve(fit.setup, fit.bag)[0]
+    else:
+        fit.run()
     outputs = fit.model.read_out(fit.logits(TEST))
-    assert roc_auc_score(LABEL[TEST], outputs if truth is FOLLOW_UP else outputs[:, 1]) > 0.9
+    assert task.is_read_out(outputs)
+    assert roc_auc_score(LABEL[TEST], outputs if outputs.ndim == 1 else -outputs[:, 0]) > 0.9
+    if task.is_scaled:
+        assert np.abs(outputs - truth.label[TEST]).mean() < 20
 
 
 def test_class_weights_act_on_single_bags_and_leave_probabilities_honest():

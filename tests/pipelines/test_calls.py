@@ -20,7 +20,7 @@ def root(tmp_path_factory):
     rows = read_csv(labels).assign(label=lambda rows: rows["label"].map({"tumour": "high", "benign": "low"}))
     rows[:60].to_csv(root / "old.csv", index=False)
     rows[60:].to_csv(root / "new.csv", index=False)
-    task = {"labels": root / "old.csv", "epochs": 3, "folds": 3}
+    task = {"labels": root / "old.csv", "aggregator": "abmil", "epochs": 3, "folds": 3}
     pulmo_ray.train(store, target="label", positive="low", out=root / "classes", **task)
     pulmo_ray.train(store, time="months", out=root / "survival", **task)
     return root
@@ -113,7 +113,7 @@ def test_with_one_site_to_a_fold_the_headline_lies_among_the_sites(root, tmp_pat
 @pytest.mark.parametrize(
     "flags",
     [
-        "--target a --target b",
+        "--time a --time b",
         "--target a --folds 2 --folds 3",
         "--target a --aggregator hila --setting high=0.1 --setting high=0.2",
     ],

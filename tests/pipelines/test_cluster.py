@@ -36,6 +36,7 @@ def found_on(cluster):
     return done.stdout.splitlines()
 
 
+@pytest.mark.own_ray
 def test_a_cluster_that_can_add_a_gpu_does():
     with autoscaling({"decode": ({"CPU": 2}, 1), "gpu": ({"CPU": 2, "GPU": 1}, 1)}) as cluster:
         assert found_on(cluster) == ["cuda True 1"]

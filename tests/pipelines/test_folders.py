@@ -98,7 +98,7 @@ def test_every_file_belongs_to_the_present_result(tmp_path):
     task = {"labels": labels, "target": "label", "folds": 2, "epochs": 1, "out": tmp_path / "sweep", **FEW}
     pulmo_ray.sweep(store, aggregator=["abmil", "mean"], by="site", **task)
     pulmo_ray.sweep(store, aggregator="abmil", **task)
-    assert not [path for path in results_in(tmp_path / "sweep") if "mean" in path or "subgroups" in path]
+    assert not [path for path in results_in(tmp_path / "sweep") if "toy_mean" in path or "subgroups" in path]
     assert len(list(tmp_path.glob("sweep/tensorboard/*/*/*"))) == 2
 
     out, names = tmp_path / "predicted", ["000-0", "001-0"]
@@ -178,7 +178,7 @@ def test_a_damaged_fit_is_named_and_fitted_again(commands, tmp_path, capsys):
         fit = next(shutil.copytree(root / name, tmp_path / name).glob(pattern))
         data = fit.read_bytes()
         middle = (8 + int.from_bytes(data[:8], "little") + len(data)) // 2 - 150
-        fit.write_bytes(data[:middle] + bytes(16) + data[middle + 16 :])
+        fit.write_bytes(data[:middle] + b"\x01" * 16 + data[middle + 16 :])
         calls[name](tmp_path / name)
         assert f"{fit.name} is damaged" in capsys.readouterr().err
         assert files_in(tmp_path / name / "model") == files_in(root / name / "model")

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from pulmo_ray.base.records import Recipe, ShardInfo
-from pulmo_ray.features.shard import Shard, write_shard
+from pulmo_ray.features.shard import Shard, read_shard, write_shard
 from pulmo_ray.features.store import Store
-from tests.support import assert_same_shards, read_csv, shards_of
+from tests.support import assert_same_shards, read_csv, shards_of, write_bags
 
 FEATURES = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
 # Column by column, as CLAM writes them. In raster order the rows are 0, 2, 1, 3.
@@ -161,3 +161,15 @@ def test_clams_layout_has_what_its_loader_opens(pulmo, tmp_path):
         np.testing.assert_array_equal(file["coords"], CORNERS[RASTER])
     pulmo("import", tmp_path / "out", "--encoder", "uni", "--out", tmp_path / "back")
     assert_same_shards(tmp_path / "store", tmp_path / "back")
+
+
+def test_tridents_slide_embeddings_are_bags_of_one(pulmo, tmp_path):
+    job = write_bags(tmp_path / "job/20x_512px_0px_overlap/features_conch_v15", "ab").parent
+    (job / "slide_features_titan").mkdir()
+    for name, vector in {"a": np.arange(6.0), "b": np.zeros(0)}.items():
+        with h5py.File(job / f"slide_features_titan/{name}.h5", "w") as file:
+            file["features"], file["coords"] = vector, np.zeros((4, 2), int)
+    assert "1 done, 1 empty" in pulmo("import", job, "--encoder", "titan", "--out", tmp_path / "store").out
+    shard = read_shard(str(tmp_path / "store/features/titan/a.parquet"))
+    assert shard.embeddings.tolist() == [[0, 1, 2, 3, 4, 5]] and shard.corners is None
+    assert "8 tiles" in pulmo("import", job, "--encoder", "mine", "--out", tmp_path / "store").out

@@ -36,7 +36,7 @@ def run(cohort, tiny, tmp_path_factory):
     root, labels = tmp_path_factory.mktemp("predict"), read_csv(cohort / "labels.csv")
     labels.assign(patient_id=[f"P{n % 8}" for n in range(16)]).to_csv(root / "labels.csv", index=False)
     pulmo_ray.extract(cohort / "slides", encoder=tiny, out=root / "store")
-    options = {"target": "pattern", "bag": "patient", "folds": 2, "epochs": 3, "ppv": 0.9}
+    options = {"target": "pattern", "bag": "patient", "aggregator": "abmil", "folds": 2, "epochs": 3, "ppv": 0.9}
     pulmo_ray.train(root / "store", labels=root / "labels.csv", out=root / "run", **options)
     return root
 

@@ -66,7 +66,7 @@ def test_each_fold_is_predicted_by_its_best_on_validation(swept):
 
 def test_a_trial_is_the_fit_of_train_and_the_page_opens(swept, tmp_path):
     options = {"labels": swept / "labels.csv", "target": "label", "folds": 3, "epochs": 3, "learning_rate": 0.003}
-    pulmo_ray.train(swept / "store", encoder="toy", out=tmp_path, **options)
+    pulmo_ray.train(swept / "store", encoder="toy", aggregator="abmil", out=tmp_path, **options)
     assert (tmp_path / "predictions.csv").read_bytes() == (swept / "out/configurations/toy_abmil.csv").read_bytes()
     seen = in_browser(swept / "out/report.html", tmp_path)
     assert len(seen["widths"]) >= 6 and all(seen["widths"]) and seen["overflow"] == 0
@@ -130,7 +130,7 @@ def test_a_setting_may_have_a_columns_name_and_earlier_files_go(sweep, swept, tm
     ].table
     assert board["hila.high"].item() == 0.2 and board["high"].item() > board["test"].item() - 1e-9
     files = {path.name for path in (tmp_path / "out").glob("[cb]*s/*.csv")}
-    assert files == {"toy_hila_high=0.2.csv", "site_alone.csv"}
+    assert files == {"toy_hila_high=0.2.csv", "site_alone.csv", "linear_on_the_mean.csv"}
 
 
 def test_survival(sweep):

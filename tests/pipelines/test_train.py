@@ -30,7 +30,7 @@ from tests.support import read_csv, shards_of, toy_cohort, write_store
 def run(tmp_path_factory):
     root = tmp_path_factory.mktemp("run")
     store, labels = toy_cohort(root, slides=2)
-    pulmo_ray.train(store, labels=labels, target="label", folds=3, epochs=4, out=root / "out")
+    pulmo_ray.train(store, labels=labels, target="label", aggregator="abmil", folds=3, epochs=4, out=root / "out")
     return root
 
 
@@ -38,6 +38,7 @@ def run(tmp_path_factory):
 def train(pulmo, run, tmp_path):
     def call(*flags, labels=run / "labels.csv", store=run / "store", out=tmp_path / "out", status=0):
         task = [] if "--time" in flags else ["--target", "label"]
+        task += [] if "--aggregator" in flags else ["--aggregator", "abmil"]
         task += [] if "--epochs" in flags else ["--epochs", 4]
         return pulmo("train", store, "--labels", labels, *task, "--out", out, *flags, status=status)
 

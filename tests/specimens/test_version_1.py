@@ -16,11 +16,18 @@ import pulmo_ray
 from pulmo_ray.encoders.network import load_network
 from pulmo_ray.encoders.resolve import resolve_encoders
 from pulmo_ray.features.shard import read_shard, write_shard
+from pulmo_ray.mil.registry import AGGREGATORS
 from tests.support import files_in, read_csv, shards_of
 
 TASK = {"labels": "labels.csv", "where": "batch=old", "folds": 3, "epochs": 8, "precision": "fp32"}
 TASK |= {"aggregator": "mean", "learning_rate": 0.02}
 NEW = {"labels": "labels.csv", "where": "batch=new", "no_heatmaps": True}
+
+
+@pytest.fixture
+def unrevised(monkeypatch):
+    """The specimens' fits are of `mean`, the smallest aggregator. Here it is a network, as the others still are."""
+    monkeypatch.setitem(AGGREGATORS, "mean", replace(AGGREGATORS["mean"], revision=1, is_solver=False))
 
 
 def written_at(*patterns):
@@ -47,7 +54,7 @@ def test_a_model_keeps_its_probabilities_and_calls(version_1, name):
     pd.testing.assert_frame_equal(read_csv("again/predictions.csv")[list(expected)], expected, atol=1e-6)
 
 
-def test_a_survival_model_keeps_its_risks_and_gets_calls_by_training_again(version_1):
+def test_a_survival_model_keeps_its_risks_and_gets_calls_by_training_again(version_1, unrevised):
     outcome = pulmo_ray.predict("imported", model="survival", out="again", **NEW)
     np.testing.assert_allclose(outcome.table["risk"], read_csv("survival-predicted/predictions.csv")["risk"], atol=1e-6)
     assert read_csv("again/predictions.csv")["call"].isna().all() and "its calls are empty" in outcome.summary
@@ -74,7 +81,7 @@ def test_a_damaged_model_is_noticed_without_a_checksum(version_1, change, cause)
         pulmo_ray.predict("imported", model="binary", out="again")
 
 
-def test_a_damaged_fit_is_noticed_without_a_checksum(version_1):
+def test_a_damaged_fit_is_noticed_without_a_checksum(version_1, unrevised):
     fit, model = Path("binary/progress/fold_1.safetensors"), files_in("binary/model")
     data = fit.read_bytes()
     weights = load(data)["model/gain"].numpy().tobytes()
@@ -111,27 +118,33 @@ def test_a_run_is_not_replaced_by_another_task(version_1):
             pulmo_ray.train("imported", target="grade", out=out, **TASK)
 
 
-def test_a_run_keeps_its_finished_folds(version_1):
+def test_a_run_keeps_its_finished_folds(version_1, unrevised):
     fits, before = written_at("binary/progress/*"), probabilities("binary/predictions.csv")
     pulmo_ray.train("imported", target="gene", positive="mut", ppv=0.5, out="binary", **TASK)
     assert written_at("binary/progress/*") == fits
     pd.testing.assert_frame_equal(probabilities("binary/predictions.csv"), before)
 
 
-def test_a_half_done_fit_is_finished(version_1):
+def test_a_revised_aggregator_is_fitted_again(version_1):
+    pulmo_ray.train("imported", target="gene", out="binary", **TASK)
+    assert len(read_csv("binary/history.csv")) == 3
+    assert len(pulmo_ray.predict("imported", model="binary", out="binary-predicted", **NEW).table) == 12
+
+
+def test_a_half_done_fit_is_finished(version_1, unrevised):
     pulmo_ray.train("imported", target="gene", out="half-done", **TASK)
     expected = probabilities("binary/predictions.csv")
     pd.testing.assert_frame_equal(probabilities("half-done/predictions.csv"), expected, atol=1e-5)
 
 
-def test_a_sweep_keeps_its_trials(version_1):
+def test_a_sweep_keeps_its_trials(version_1, unrevised):
     trials, before = written_at("sweep/trials/*"), probabilities("sweep/predictions.csv")
     pulmo_ray.sweep("imported", target="gene", space="patience=1,5", prune=1, resamples=100, out="sweep", **TASK)
     assert written_at("sweep/trials/*") == trials
     pd.testing.assert_frame_equal(probabilities("sweep/predictions.csv"), before)
 
 
-def test_a_study_goes_on_without_extracting_or_training(version_1):
+def test_a_study_goes_on_without_extracting_or_training(version_1, unrevised):
     work = written_at("study/stores/*/features/*/*", "study/tasks/pattern/trials/*")
     before = probabilities("study/tasks/pattern/external/hospital_b/predictions.csv")
     assert not pulmo_ray.run("study.yaml").failures

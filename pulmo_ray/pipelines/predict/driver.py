@@ -10,6 +10,7 @@ from pulmo_ray.base.errors import InputError, format_list, pluralize
 from pulmo_ray.base.manifest import Output, output_folder
 from pulmo_ray.base.outcome import Outcome, none_usable
 from pulmo_ray.config.predict import PredictConfig
+from pulmo_ray.evaluation.staging import STAGES, require_stageable
 from pulmo_ray.inference.cache import ANSWERS, PredictionCache
 from pulmo_ray.inference.feature_index import FeatureIndex, from_store, is_store
 from pulmo_ray.inference.models import TrainedModel, read_models
@@ -45,7 +46,11 @@ def run(config: PredictConfig) -> Outcome:
         raise InputError(f"{config.out} holds the slides. Use another --out.")
     if config.watch and is_store(config.slides):
         raise InputError(f"--watch looks for new slides, and {config.slides} is a feature store.")
-    with output_folder(config.out, "predict", result_files(models), STATE) as output, one_session():
+    results = result_files(models)
+    for model in models if config.stage else ():
+        require_stageable(model.task.classes, config)
+        results.append(model.path(STAGES))
+    with output_folder(config.out, "predict", results, STATE) as output, one_session():
         return watch(models, config, output) if config.watch else predict(models, config, output).outcome
 
 
@@ -73,7 +78,7 @@ def predict(
 
 def _reserve_pictures(models: list[TrainedModel], slide_ids: set[str], config: PredictConfig, output: Output) -> None:
     if not config.no_heatmaps:
-        patterns = ("heatmaps/{}.png", "heatmaps/{}.geojson", "top_tiles/{}.jpg")
+        patterns = ("heatmaps/{}.png", "heatmaps/{}.geojson", "top_tiles/{}.jpg", "foci/{}.geojson")
         output.reserve(m.path(pattern.format(name)) for m in models for name in slide_ids for pattern in patterns)
 
 

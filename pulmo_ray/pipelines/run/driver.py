@@ -1,6 +1,7 @@
 """The stages of a study, in order."""
 
 import platform
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 
@@ -16,8 +17,9 @@ from pulmo_ray.config.study import RunConfig
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.encoders.resolve import resolve_encoders
 from pulmo_ray.evaluation.evaluation import evaluate_predictions, figure_names
+from pulmo_ray.evaluation.panel import panel_section, panel_table
 from pulmo_ray.inference.cache import ANSWERS
-from pulmo_ray.inference.models import read_models
+from pulmo_ray.inference.models import PANEL, panel_file, read_models
 from pulmo_ray.pipelines.extract.driver import extract
 from pulmo_ray.pipelines.predict.driver import STATE, predict, result_files
 from pulmo_ray.pipelines.run.dry_run import dry_run
@@ -55,8 +57,10 @@ def run(config: RunConfig) -> Outcome:
         work.extract(study.development, [*found.encoders, *work.adapted])
         for name, task in study.tasks.items():
             work.task(name, task)
+        for panel, names in study.panels.items():
+            work.panel(panel, names, output)
         page = work.page
-        if dropped := _subfolders(output.path("tasks")) - study.tasks.keys():
+        if dropped := _subfolders(output.path("tasks")) - study.tasks.keys() - study.panels.keys():
             page.notes.append(f"tasks/ also holds {format_list(sorted(dropped))}, which this study no longer has.")
         output.write_csv(SUMMARY, table := page.summary())
         url = write_page(output, "Study report", page.lead, page.notes, page.sections())
@@ -70,7 +74,8 @@ def _result_files(study: Study, found: StudyPlan) -> list[str]:
         figures += [f"{name}/{study.development}/{figure}" for figure in ["grid", *figure_names(kind, task.sweep.by)]]
         for cohort, (_, by) in task.external.items():
             figures += [f"{name}/{cohort}/{figure}" for figure in figure_names(kind, by)]
-    return [SUMMARY, SETTINGS, *page_files(figures)]
+    panels = [f"tasks/{panel}/{name}" for panel in study.panels for name in ("panel.csv", PANEL)]
+    return [SUMMARY, SETTINGS, *panels, *page_files([*figures, *(f"{panel}/panel" for panel in study.panels)])]
 
 
 def _subfolders(folder: str) -> set[str]:
@@ -81,7 +86,10 @@ def _subfolders(folder: str) -> set[str]:
 def _record(study: Study, output: Output) -> None:
     settings = {
         "versions": {"python": platform.python_version()} | {name: version(name) for name in _RECORDED},
-        "cohorts": {name: cohort.extract.model_dump(exclude={"encoder"}) for name, cohort in study.cohorts.items()},
+        "cohorts": {
+            name: cohort.slides.extract.model_dump(exclude={"encoder"}) if cohort.slides else {"features": cohort.store}
+            for name, cohort in study.cohorts.items()
+        },
         "pretrain": study.pretrain and study.pretrain.model_dump(),
         "tasks": {name: task.sweep.model_dump() for name, task in study.tasks.items()},
     }
@@ -96,10 +104,11 @@ class _Work:
         self.failures: list[str] = []
         self.adapted: list[str] = []
         self.checked: dict[str, pd.DataFrame] = {}
+        self.metrics: dict[str, pd.DataFrame] = {}
         self.typed = {encoder.spec.name: name for name, encoder in found.encoders.items()}
 
     def check(self) -> None:
-        for name, cohort in self.study.cohorts.items():
+        for name, cohort in self.study.with_slides.items():
             if (table := earlier_check(cohort.check, self.found.sources[name])) is None:
                 say(f"Checking {pluralize(len(self.found.sources[name]), 'slide')} of {name}.")
                 table = run_check(cohort.check, self.found.sources[name], self.found.notes[name])
@@ -119,8 +128,10 @@ class _Work:
             self.page.methods.append(pretraining_text(config, used["tiles"].sum(), len(used), is_transductive))
 
     def extract(self, cohort: str, encoders: list[str]) -> None:
+        if cohort not in self.study.with_slides:
+            return
         say(f"Extracting the features of {cohort}.")
-        config, named = self.study.cohorts[cohort].extract, self.found.encoders
+        config, named = self.study.with_slides[cohort].extract, self.found.encoders
         weights = weights_for(config.weights, [named[name] for name in encoders if name in named])
         outcome = extract(
             config.model_copy(update={"encoder": encoders, "weights": weights}), self.found.sources[cohort], []
@@ -129,16 +140,19 @@ class _Work:
         self.page.notes += [f"{cohort}: {line}" for line in outcome.summary.splitlines() if "tissue finder" in line]
         self.page.add_slides(cohort, outcome.table)
 
-    def _sweep_config(self, task: StudyTask) -> SweepConfig:
+    def _sweep_config(self, name: str, task: StudyTask) -> SweepConfig:
         adapted = [stored for stored, typed in self.typed.items() if typed in self.adapted]
-        return task.sweep.model_copy(update={"encoder": [*self.found.encoders_of(task), *adapted]})
+        return task.sweep.model_copy(update={"encoder": [*self.found.stored[name], *adapted]})
 
     def task(self, name: str, task: StudyTask) -> None:
         say(f"Sweeping {name}.")
-        config, checked = self._sweep_config(task), self.checked[self.study.development]
-        swept = sweep(config, self.found.slide_ids(self.study.development), self.found.pinned(name, task))
+        config, checked = self._sweep_config(name, task), self.checked.get(self.study.development)
+        swept = sweep(config, self.found.ids[self.study.development], self.found.pinned(name, task))
         self.failures += [f"{name}: {failure}" for failure in swept.failures]
-        findings = LabelCheck(config.labels, config, list(checked["slide_id"])).findings(checked)
+        self.metrics[name] = swept.metrics
+        findings = (
+            () if checked is None else LabelCheck(config.labels, config, list(checked["slide_id"])).findings(checked)
+        )
         notes = [*swept.notes, *(text for kind, text in findings if kind == "confounding")]
         self.page.add_task(
             name, self.study.development, swept.lead, notes, swept.metrics, swept.sections, swept.methods
@@ -158,16 +172,24 @@ class _Work:
                     storage.delete(output.path(ANSWERS))
             storage.remove_empty_folders(output.url, below=config.out)
 
+    def panel(self, panel: str, names: list[str], output: Output) -> None:
+        kind = type(self.found.cohorts[names[0]].task)
+        table = panel_table({str(self.study.tasks[name].sweep.target): self.metrics[name] for name in names}, kind)
+        folders = [name.removeprefix(f"{panel}/") for name in names]
+        output.write_csv(f"tasks/{panel}/panel.csv", table.assign(folder=folders))
+        output.write(f"tasks/{panel}/{PANEL}", panel_file(folders))
+        self.page.panels.append(replace(panel_section(table, kind, f"{panel}/panel"), title=f"Panel: {panel}"))
+
     def _external(self, name: str, task: StudyTask, cohort: str, encoder: str) -> None:
         from pulmo_ray.crossval.sweep_results import evaluation_of
 
-        self.extract(cohort, [self.typed[encoder]])
+        self.extract(cohort, [self.typed.get(encoder, encoder)])
         say(f"Predicting {name} on {cohort}.")
         options, by = task.external[cohort]
         columns = options.model_dump(include={"labels", "slide_col", "patient_col"})
         config, models = evaluation_of(options.out, task.sweep, by=by, **columns), read_models(options)
         with output_folder(options.out, EXTERNAL, result_files(models), STATE) as output:
-            predicted = predict(models, options, output, self.found.slide_ids(cohort))
+            predicted = predict(models, options, output, self.found.ids[cohort])
             if not len(predicted.predictions):
                 raise InputError("none of its slides has a prediction.")
             scores = evaluate_predictions(
@@ -176,7 +198,7 @@ class _Work:
                 output,
                 partial(open_mapper, address=config.address),
                 None,
-                options.time or task.sweep.time,
+                options.time_label,
             )
         self.failures += [f"{cohort}: {failure}" for failure in predicted.outcome.failures]
         lead, notes = "\n".join(scores.lead), predicted.notes + scores.notes

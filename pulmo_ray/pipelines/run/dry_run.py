@@ -62,7 +62,7 @@ def _trials_left(study: Study, found: StudyPlan, name: str, encoders: list[str])
 
     config, left = study.tasks[name].sweep, list[object]()
     try:
-        shards = select_shards(config.store, encoders, found.slide_ids(study.development))
+        shards = select_shards(config.store, encoders, found.ids[study.development])
         planned = plan_data(config, shards, found.pinned(name, study.tasks[name]))
     except InputError:
         return None
@@ -75,9 +75,9 @@ def _is_predicted(options: PredictConfig, found: StudyPlan, cohort: str) -> bool
     """Whether every labelled slide of an external cohort has been extracted as it is now, and scored by this model."""
     try:
         [model] = models = read_models(options)
-        indexes = from_store(models, options, found.slide_ids(cohort))
+        indexes = from_store(models, options, found.ids[cohort])
         ledger = Ledger(Store(options.slides), model.card.recipe)
-        if plan_jobs(found.sources[cohort], {ledger.encoder: ledger}, "auto"):
+        if plan_jobs(found.sources.get(cohort, []), {ledger.encoder: ledger}, "auto"):
             return False
         cache = PredictionCache(models, indexes, options, Output(options.out, EXTERNAL))
         return not cache.missing(model.name, labelled(model, options, indexes[model.name])[0])
@@ -86,9 +86,9 @@ def _is_predicted(options: PredictConfig, found: StudyPlan, cohort: str) -> bool
 
 
 def dry_run(study: Study, found: StudyPlan) -> Outcome:
-    rows, home, encoders = [], study.cohorts[study.development].extract, list(found.encoders.values())
+    rows, home, encoders = [], study.with_slides.get(study.development), list(found.encoders.values())
     checked = {}
-    for name, cohort in study.cohorts.items():
+    for name, cohort in study.with_slides.items():
         sources = found.sources[name]
         if (table := earlier_check(cohort.check, sources)) is not None:
             checked[name] = table
@@ -104,13 +104,15 @@ def dry_run(study: Study, found: StudyPlan) -> Outcome:
             f"{pluralize(len(found.pretraining), 'slide')}"
         )
         rows.append(("pretrain", work, "done" if is_done else "to run"))
-    ledgers = {encoder.spec.name: Ledger(Store(home.out), recipe_of(encoder, home)) for encoder in encoders}
-    left = len(plan_jobs(found.sources[study.development], ledgers, home.precision))
-    left = left if ledgers.keys() >= set(adapted) else len(found.sources[study.development])
-    names = ", ".join(dict.fromkeys([*ledgers, *adapted]))
-    rows.append((f"extract {study.development}", names, f"{pluralize(left, 'slide')} to run" if left else "done"))
+    left = 0
+    if home:
+        store, sources = Store(home.extract.out), found.sources[study.development]
+        ledgers = {encoder.spec.name: Ledger(store, recipe_of(encoder, home.extract)) for encoder in encoders}
+        left = len(plan_jobs(sources, ledgers, home.extract.precision) if ledgers.keys() >= set(adapted) else sources)
+        names = ", ".join(dict.fromkeys([*ledgers, *adapted]))
+        rows.append((f"extract {study.development}", names, f"{pluralize(left, 'slide')} to run" if left else "done"))
     for name, task in study.tasks.items():
-        own, planned = [*found.encoders_of(task), *adapted], found.cohorts[name]
+        own, planned = [*found.stored[name], *adapted], found.cohorts[name]
         count = sum(AGGREGATORS[point.aggregator].takes(encoder) for point in points_of(task.sweep) for encoder in own)
         folds, trials = planned.splits["fold"].nunique(), None if left else _trials_left(study, found, name, own)
         patients = planned.samples["patient_id"].nunique()

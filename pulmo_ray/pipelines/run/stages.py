@@ -48,6 +48,8 @@ def require_no_copies(study: Study, found: StudyPlan, checked: dict[str, pd.Data
     """Now that contents are known, and before any training."""
 
     def contents(task: str, cohort: str) -> pd.Series:
+        if cohort not in checked:  # Its features are held against the model when they are predicted.
+            return pd.Series()
         table = checked[cohort].set_index("slide_id")
         return table.loc[sorted(found.used[task, cohort]), "fingerprint"].dropna()
 
