@@ -48,7 +48,21 @@ def main() -> None:
         store, labels = (args.store, args.labels) if args.store else generated(root)
         for name, shard in shards_of(store).items():
             torch.save(torch.from_numpy(shard.embeddings).float(), root / f"{name}.pt")
-        ours, _ = timed([*PULMO, "train", store, "--labels", labels, "--target", "label", "--out", root / "run"])
+        ours, _ = timed(
+            [
+                *PULMO,
+                "train",
+                store,
+                "--labels",
+                labels,
+                "--target",
+                "label",
+                "--aggregator",
+                "abmil",
+                "--out",
+                root / "run",
+            ]
+        )
         theirs, auc = timed([sys.executable, PEERS / "plain_train.py", root, labels, root / "run/splits.csv"])
         score = pd.read_csv(root / "run/metrics.csv")["value"][0]
         print_row("Five folds of ABMIL", "Seconds", "AUC", "pulmo is faster by")

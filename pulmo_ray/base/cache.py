@@ -73,6 +73,18 @@ class NodeCache:
     name: str
     gigabytes: float
 
+    @property
+    def lasting_bytes(self) -> float:
+        """How much can stay in it while room is made for other entries."""
+        return (1 - _HEADROOM) * self.gigabytes * 1e9
+
+    @classmethod
+    def sized_to_disk(cls, name: str, least_gb: float) -> "NodeCache":
+        """Make a cache that may take half of the room that its disk would have without it, or else `least_gb`."""
+        home = cache_home()
+        room = shutil.disk_usage(home).free + (_read_number(home / name / ".used") or 0)
+        return cls(name, max(room / 2e9, least_gb))
+
     @contextmanager
     def hold(self, key: str, size: int, fill: Callable[[Path], object]) -> Iterator[Path]:
         """Yield the folder for `key`, filled once per node. Wait while the cache is full of entries in use."""
@@ -101,7 +113,7 @@ class NodeCache:
             if not entry.exists():
                 used = _read_number(root / ".used")
                 if used is None or used + size > cap:
-                    used = _evict(root, when_over=cap - size, down_to=(1 - _HEADROOM) * cap - size)
+                    used = _evict(root, when_over=cap - size, down_to=self.lasting_bytes - size)
                 fits = used + size <= cap
                 (root / ".used").write_text(str(used + size if fits else used))
                 if not fits:

@@ -101,7 +101,9 @@ class ClusterOptions(Options):
 
 
 class CacheOptions(Options):
-    cache_gb: float = Field(20, gt=0, description="Cap on each node's disk cache, in GB.")
+    cache_gb: float = Field(
+        20, gt=0, description="Cap on each node's disk cache, in GB. Unless given, bags may take half the free disk."
+    )
 
 
 class DeviceOptions(Options):

@@ -45,6 +45,7 @@ class Features:
     folder: str | None
     transductive: bool
     cache_gb: float
+    cache_may_grow: bool
 
     @property
     def recipe(self) -> Recipe:
@@ -52,7 +53,8 @@ class Features:
 
     @cached_property
     def bags(self) -> Bags:
-        return Bags(self.files, self.cache_gb, self.width, [infos[0].tile_um for infos in self.infos])
+        tile_um = [infos[0].tile_um for infos in self.infos]
+        return Bags(self.files, self.cache_gb, self.width, tile_um, self.cache_may_grow)
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -137,6 +139,7 @@ def plan_data(
             origin.folder,
             is_transductive(tested, config, contents[encoder], origin.seen, encoder),
             config.cache_gb,
+            "cache_gb" not in config.model_fields_set,
         )
     notes += cohort.notes + [f"{TRANSDUCTIVE} ({name})" for name, found in features.items() if found.transductive]
     truth, description = cohort.task.truth(cohort.samples), cohort.task.describe(cohort.samples, config)

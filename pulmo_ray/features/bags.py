@@ -1,8 +1,10 @@
 """A store's slides as bags: decoded from Parquet once per node, then memory-mapped from a capped cache."""
 
+import mmap
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -52,46 +54,65 @@ def slide_contents(files: dict[str, File], infos: dict[str, ShardInfo]) -> dict[
 
 @dataclass
 class Bags:
-    """Opens each sample's bag by its number. `slides[i]` are the shards of sample i, with tiles of `tile_um[i]`."""
+    """Opens each sample's bag by its number. `slides[i]` are the shards of sample i, with tiles of `tile_um[i]`.
+
+    Of a cohort that is larger than the cache, a fixed part is cached and the rest is decoded each time. Otherwise
+    each bag would push out one that is needed sooner. With `may_grow`, the cache is sized to the disk.
+    """
 
     slides: Sequence[Sequence[File]]
     cache_gb: float
     width: int | None = None
     tile_um: Sequence[float | None] = ()
+    may_grow: bool = False
     _kept: dict[int, Bag] = field(default_factory=dict)
     _kept_bytes: int = 0
 
     def __call__(self, sample: int) -> Bag:
         if sample in self._kept:
             return self._kept[sample]
-        bag = replace(
-            _joined([self._open(file) for file in self.slides[sample]]),
-            tile_um=self.tile_um[sample] if self.tile_um else None,
-        )
+        read = self._mapped if sample < self._cached_samples else self._decoded
+        tile_um = self.tile_um[sample] if self.tile_um else None
+        bag = replace(_joined([read(file) for file in self.slides[sample]]), tile_um=tile_um)
         if (size := bag.embeddings.nbytes) <= _SMALL_BYTES and self._kept_bytes + size <= _KEPT_BYTES:
             self._kept[sample] = replace(bag, embeddings=np.array(bag.embeddings))
             self._kept_bytes += size
         return bag
 
-    def _open(self, file: File) -> Bag:
-        def decode(folder: Path) -> None:
-            try:
-                shard = read_shard(file.url)
-            except SlideError as error:
-                raise InputError(f"{error}.") from error
-            if self.width not in (None, shard.embeddings.shape[1]):
-                raise InputError(
-                    f"{file.url} has {shard.embeddings.shape[1]} values a tile, and other slides have {self.width}. "
-                    "Delete it, and extract or import that slide again."
-                )
-            np.save(folder / "embeddings.npy", shard.embeddings)
-            if (cells := _cells(shard)) is not None:
-                np.save(folder / "cells.npy", cells)
+    @cached_property
+    def _cache(self) -> NodeCache:
+        return (NodeCache.sized_to_disk if self.may_grow else NodeCache)("bags", self.cache_gb)
+
+    @cached_property
+    def _cached_samples(self) -> int:
+        ends = np.cumsum([sum(file.size for file in files) for files in self.slides])
+        return int((ends <= self._cache.lasting_bytes).sum())
+
+    def _decoded(self, file: File) -> Bag:
+        try:
+            shard = read_shard(file.url)
+        except SlideError as error:
+            raise InputError(f"{error}.") from error
+        if self.width not in (None, shard.embeddings.shape[1]):
+            raise InputError(
+                f"{file.url} has {shard.embeddings.shape[1]} values a tile, and other slides have {self.width}. "
+                "Delete it, and extract or import that slide again."
+            )
+        return Bag(shard.embeddings, _cells(shard))
+
+    def _mapped(self, file: File) -> Bag:
+        def save(folder: Path) -> None:
+            bag = self._decoded(file)
+            np.save(folder / "embeddings.npy", bag.embeddings)
+            if bag.cells is not None:
+                np.save(folder / "cells.npy", bag.cells)
 
         # A mapping outlives its file, so the entry need not stay held.
-        with NodeCache("bags", self.cache_gb).hold(repr(file), file.size, decode) as folder:
+        with self._cache.hold(repr(file), file.size, save) as folder:
             cells = np.load(folder / "cells.npy") if (folder / "cells.npy").exists() else None
-            return Bag(np.load(folder / "embeddings.npy", mmap_mode="c"), cells)
+            embeddings = np.load(folder / "embeddings.npy", mmap_mode="c")
+        embeddings.base.madvise(mmap.MADV_WILLNEED)  # The disk reads it while the bag before is in use.
+        return Bag(embeddings, cells)
 
 
 def _cells(shard: Shard) -> np.ndarray | None:

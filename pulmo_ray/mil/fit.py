@@ -1,9 +1,10 @@
 """The one fit loop, for a lone process and for each worker of a torch.distributed group."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from pulmo_ray.base.devices import place_in_group, summed, trains_in_bf16
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.records import Bag
+from pulmo_ray.base.threads import map_ahead
 from pulmo_ray.base.throttle import SaveThrottle
 from pulmo_ray.config.train import FitOptions
 from pulmo_ray.mil.card import Architecture
@@ -22,6 +24,8 @@ from pulmo_ray.stats.predictions import Predictions
 
 _WEIGHT_DECAY, _LEAST_GAIN = 1e-5, 0.02
 _SAVE_EVERY_S = 5
+# Of the free memory. Four fits may share a GPU.
+_GPU_SHARE_FOR_BAGS = 0.125
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ class Fit:
         self.rank, self.workers = place_in_group()
         self.is_bf16 = trains_in_bf16(self.options.precision, device)
         self.paused: FoldCheckpoint | None = None
+        self._resident: dict[int, Bag] = {}
+        self._room = _GPU_SHARE_FOR_BAGS * torch.cuda.mem_get_info()[0] if device == "cuda" else 0
         self._seed()
         self.model = Model(setup.design)
         if released:
@@ -125,13 +131,15 @@ class Fit:
         order, batch = self._seed(stage, epoch).permutation(self.setup.train), self.options.batch or self.workers
         total = torch.zeros((), device=self.device)
         self.model.train()
+        mine = [place for place in range(len(order)) if place % batch % self.workers == self.rank]
+        bags = self._bags(order[mine])
         for start in range(0, len(order), batch):
             places = range(start, min(start + batch, len(order)))
             for place in places[self.rank :: self.workers]:
                 self._seed(stage, epoch, place)
                 target = self._target(order[place])
                 with torch.autocast(self.device, torch.bfloat16, enabled=self.is_bf16):
-                    output = self.model(self.bag(order[place]), target)
+                    output = self.model(next(bags), target)
                 loss = target.loss(output.logits)
                 ((loss + output.auxiliary) / len(places)).backward()
                 total += loss.detach()
@@ -140,6 +148,21 @@ class Fit:
             optimiser.zero_grad()
             self.model.net.after_update()
         return summed(total).item() / len(order)
+
+    def _bags(self, samples: np.ndarray) -> Iterator[Bag]:
+        """Yield bags, while the next few are opened. On a GPU they stay there for as long as there is room."""
+        numbers = samples.tolist()
+        opened = map_ahead(lambda sample: self._resident.get(sample) or self.bag(sample), numbers)
+        for sample, bag in zip(numbers, opened, strict=True):
+            if sample not in self._resident and bag.embeddings.nbytes <= self._room:
+                self._room -= bag.embeddings.nbytes
+                moved: dict[str, Any] = {
+                    name: torch.as_tensor(value, device=self.device)
+                    for name in ("embeddings", "cells")
+                    if (value := getattr(bag, name)) is not None
+                }
+                self._resident[sample] = replace(bag, **moved)
+            yield self._resident.get(sample, bag)
 
     def _target(self, sample: int) -> Target:
         labels, samples = self.objective.labels, np.array([sample])
@@ -162,11 +185,12 @@ class Fit:
         """[len(samples), C] in float32, on every worker."""
         logits = torch.zeros(len(samples), self.setup.design.outputs, device=self.device)
         if len(mine := samples[self.rank :: self.workers]):
-            logits[self.rank :: self.workers] = self.model.logits(map(self.bag, mine))
+            logits[self.rank :: self.workers] = self.model.logits(self._bags(mine))
         return summed(logits)
 
     def _validate(self) -> tuple[float, float]:
-        logits = self.logits(self.setup.val)
+        with torch.autocast(self.device, torch.bfloat16, enabled=self.is_bf16):
+            logits = self.logits(self.setup.val)
         if not math.isfinite(loss := self.objective.loss(logits, self.setup.val).mean().item()):
             raise InputError(f"Training diverged in fold {self.setup.fold}. Lower --learning-rate.")
         found = self.model.task.with_outputs(self.setup.truth.rows(self.setup.val), self.model.read_out(logits))

@@ -16,6 +16,7 @@ from pulmo_ray.mil.interface import Aggregator, Output, Target
 from pulmo_ray.mil.registry import build_aggregator
 
 _KEPT_OFFSET = 3
+_PIECE = {"cpu": 128, "cuda": 2**15}
 
 
 class Model(nn.Module):
@@ -53,10 +54,19 @@ class Model(nn.Module):
 
     def forward(self, bag: Bag, target: Target | None = None) -> Output:
         device = self.centre.device
-        tiles = (
-            torch.from_numpy(bag.embeddings).to(device).to(torch.float32, copy=True).sub_(self.centre).mul_(self.gain)
+        stored, cells = torch.as_tensor(bag.embeddings, device=device), bag.cells
+        return self.net(
+            self._standardised(stored), None if cells is None else torch.as_tensor(cells, device=device), target
         )
-        return self.net(tiles, None if bag.cells is None else torch.from_numpy(bag.cells).to(device), target)
+
+    def _standardised(self, stored: Tensor) -> Tensor:
+        """It goes piece by piece into the type that the network computes in, so no float32 copy of a bag is made."""
+        kind = stored.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+        tiles = torch.empty_like(stored, dtype=dtype)
+        for source, piece in zip(stored.split(_PIECE[kind]), tiles.split(_PIECE[kind]), strict=True):
+            piece.copy_(source.to(torch.float32, copy=True).sub_(self.centre).mul_(self.gain))
+        return tiles
 
     @torch.no_grad()
     def logits(self, bags: Iterable[Bag]) -> Tensor:

@@ -1,14 +1,18 @@
 """Do intervals cover, and tests hold their level? 2,000 seeded simulations each."""
 
+from dataclasses import astuple
+
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import norm
 
 from pulmo_ray.evaluation.comparison import compare
+from pulmo_ray.stats.metrics import point
+from pulmo_ray.stats.predictions import Graded
 from pulmo_ray.stats.readers.models import effect
 from pulmo_ray.stats.resampling import Resampler, estimate, fold_allowance
-from tests.support import classified, headline, reader_study, statistic_of, survival
+from tests.support import classified, headline, measured, reader_study, statistic_of, survival
 
 pytestmark = pytest.mark.accept
 RUNS = 2000
@@ -122,3 +126,27 @@ def test_readers_whose_own_effects_differ_but_average_none(monkeypatch):
 
     by_gee, two_way = rate("False rejections by the paper's GEE, and two-way", rejects)
     assert two_way <= 0.08 < by_gee
+
+
+@pytest.mark.parametrize("skewed", [False, True])
+@pytest.mark.parametrize("count", [40, 150])
+def test_metrics_of_numbers_and_kappa(count, skewed, monkeypatch):
+    """Skewed labels are mostly near 0, as PD-L1's are, and their errors grow with them."""
+    monkeypatch.setitem(globals(), "RUNS", 1000)
+
+    def cohorts(rng, count):
+        label = 100 * rng.beta(0.5, 1.2, count) if skewed else rng.normal(30, 25, count)
+        guess = 6 + 0.8 * label + rng.normal(0, 1, count) * (6 + label / 6 if skewed else 18)
+        grade, call = np.digitize([label, guess], [10, 30, 50])
+        return measured(label, guess), Graded(*astuple(classified(grade, np.eye(4)[call])))
+
+    def statistics(found):
+        return [statistic_of(found[0]), statistic_of(found[1], ["kappa"])]
+
+    truth = np.concatenate([point(own, 300_000) for own in statistics(cohorts(np.random.default_rng(0), 300_000))])
+
+    def trial(rng, run):
+        ends = [estimate(own, np.arange(count), Resampler(400, seed=run)) for own in statistics(cohorts(rng, count))]
+        return (np.r_[ends[0].low, ends[1].low] <= truth) & (truth <= np.r_[ends[0].high, ends[1].high])
+
+    assert (rate("Spearman, MAE, R², concordance, C-index, kappa", trial) >= 0.93).all()

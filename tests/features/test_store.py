@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from pulmo_ray.base.cache import cache_home
 from pulmo_ray.base.errors import InputError, SlideError
 from pulmo_ray.base.records import Recipe, ShardInfo
+from pulmo_ray.features import bags
 from pulmo_ray.features.assembly import Assembly, Piece
 from pulmo_ray.features.bags import Bags
 from pulmo_ray.features.shard import read_shard
@@ -65,3 +66,16 @@ def test_bags_are_right_from_a_cache_smaller_than_the_cohort(tmp_path, monkeypat
         )
         assert len(np.unique(held[0].cells, axis=0)) == 900
         assert sum(path.stat().st_size for path in cache_home().rglob("*.npy")) <= 1e5
+
+
+def test_a_cohort_larger_than_the_cache_keeps_a_fixed_part_of_itself_there(tmp_path, monkeypatch):
+    monkeypatch.setenv("PULMO_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(bags, "_SMALL_BYTES", 0)
+    rng, decoded = np.random.default_rng(0), []
+    store = Store(str(write_store(tmp_path / "store", {str(n): rng.normal(size=(50, 64)) for n in range(20)})))
+    files = list(store.shards()["toy"].values())
+    monkeypatch.setattr(bags, "read_shard", lambda url: decoded.append(url) or read_shard(url))
+    opener = bags.Bags([[file] for file in files], sum(file.size for file in files) / 1.95e9)
+    for sample in [*range(20)] * 4:
+        np.testing.assert_array_equal(opener(sample).embeddings, read_shard(files[sample].url).embeddings)
+    assert len(decoded) == 9 + 4 * 11

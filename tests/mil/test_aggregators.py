@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from pulmo_ray.base.errors import InputError
-from pulmo_ray.mil.aggregators import gigapath
+from pulmo_ray.mil.aggregators import abmil, gigapath
 from pulmo_ray.mil.aggregators.chief import Chief
 from pulmo_ray.mil.aggregators.transmil import NystromLayer, Ppeg
 from pulmo_ray.mil.interface import Target
@@ -162,3 +162,13 @@ def test_survival_loss_and_risk():
     losses = task.objective(truth, np.arange(4), False).loss(hazards.logit().expand(2, -1), np.array([2, 4]))
     assert losses.tolist() == pytest.approx([-math.log(0.9 * 0.8 * 0.5), -math.log(0.9 * 0.8)])
     assert task.read_out(hazards.logit()[None].numpy())[0] == pytest.approx(-(0.9 + 0.72 + 0.36 + 0.036))
+
+
+def test_abmil_in_pieces_is_abmil(monkeypatch):
+    net, tiles, results = build_aggregator("abmil", 8, 3).eval(), 5 * torch.randn(50, 8), []
+    monkeypatch.setattr(abmil, "PIECE", 7)
+    for limit in (100, 10):
+        monkeypatch.setattr(abmil, "WHOLE_UP_TO", limit)
+        output = net(tiles)
+        results.append((output.logits, output.attention, torch.autograd.grad(output.logits[0], list(net.parameters()))))
+    torch.testing.assert_close(*results)

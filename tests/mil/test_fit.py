@@ -123,3 +123,9 @@ for name in ("pulmo_ray.encoders", "pulmo_ray.dino", "pulmo_ray.mil"):
 """
     printed = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
     assert "pulmo_ray.mil.aggregators.hila" in printed
+
+
+def test_bags_that_stay_on_the_device_are_opened_once_and_change_nothing():
+    plain, keeping, opened = make("abmil", epochs=3), make("abmil", epochs=3), []
+    keeping._room, keeping.bag = 10 * TILES[0].nbytes, lambda n: opened.append(n) or Bag(TILES[n])
+    assert keeping.run() == plain.run() and len(opened) == 10 + 3 * 14
