@@ -5,6 +5,7 @@ cohorts:
   development: {slides: ../pulmo-demo/cohort/slides, labels: ../pulmo-demo/cohort/labels.csv}
   hospital_b: {slides: ../pulmo-demo/external/slides, labels: ../pulmo-demo/external/labels.csv}
 encoders: [resnet50]
-aggregators: [mean, abmil, clam-sb]
+aggregators: [mean, auto]
 tasks:
-  pattern: {target: pattern, by: [site], covariates: [age]}
+  mutation: {target: mutation, by: [site], covariates: [age]}  # A faint signal.
+  pattern: {target: pattern, aggregators: [mean]}  # An easy one.

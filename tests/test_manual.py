@@ -17,7 +17,7 @@ from tests.support import read_csv, reader_study, save_timm_folder
 
 ROOT = Path(__file__).parents[1]
 # Later pages use what earlier ones make.
-FIRST = ["README", "training", "predicting", "sweeps", "studies", "statistics"]
+FIRST = ["README", "training", "predicting", "outcomes", "sweeps", "studies", "statistics"]
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")], key=lambda page: [*FIRST, page.stem].index(page.stem))
 # Small stand-ins for gated weights and for days of training.
 SMALLER = {

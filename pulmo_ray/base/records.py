@@ -112,11 +112,15 @@ class DecisionRule(Record):
             it is high. Without any, the likeliest class is called, and a risk gets no call.
         triage: For a class, the probability from which a case is cleared without review.
         risk_offset: What is subtracted from each raw risk.
+        horizon: A time by which the chance of an event is `1 - exp(-exp(log_hazard + risk_slope * risk))`.
     """
 
     thresholds: dict[str, FiniteFloat] = {}
     triage: dict[str, Probability] = {}
     risk_offset: FiniteFloat = 0.0
+    horizon: FiniteFloat | None = None
+    log_hazard: FiniteFloat = 0.0
+    risk_slope: FiniteFloat = 0.0
 
 
 class Term(Record):

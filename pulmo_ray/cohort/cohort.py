@@ -18,7 +18,10 @@ from pulmo_ray.tasks.registry import AnyTask, kind_of_options
 
 @dataclass(frozen=True)
 class Cohort:
-    """A task's samples and folds. `table` has the rows that the samples' `row` refers to."""
+    """A task's samples and folds. `table` has the rows that the samples' `row` refers to.
+
+    The counts are of all the table's rows and all the slides, used or not.
+    """
 
     samples: pd.DataFrame
     splits: pd.DataFrame
@@ -26,6 +29,8 @@ class Cohort:
     unmatched: pd.DataFrame
     notes: list[str]
     table: Table
+    row_count: int
+    slide_count: int
 
     @property
     def roles(self) -> pd.DataFrame:
@@ -42,7 +47,11 @@ def read_samples(
     found = namesakes(labels.listed, matched.slides["slide"], contents) + conflicts(matched.slides, contents, options)
     if found:
         raise InputError(f"{options.labels}: {found[0]}")
-    return labels.table, make_samples(matched.slides, options), replace(matched, notes=labels.notes + matched.notes)
+    return (
+        labels.table,
+        make_samples(matched.slides, options),
+        replace(matched, notes=labels.notes + matched.notes, row_count=labels.row_count),
+    )
 
 
 def build_cohort(config: TaskOptions, contents: Contents, roles: pd.DataFrame | None = None) -> Cohort:
@@ -62,7 +71,7 @@ def build_cohort(config: TaskOptions, contents: Contents, roles: pd.DataFrame | 
     else:
         splits = make_splits(samples, config, sites_to_hold_out(table, matched, config))
     require_trainable(task, samples, splits)
-    return Cohort(samples, splits, task, matched.unmatched, notes, table)
+    return Cohort(samples, splits, task, matched.unmatched, notes, table, matched.row_count, len(contents))
 
 
 def sites_to_hold_out(table: Table, matched: Matched, config: TaskOptions) -> pd.Series | None:

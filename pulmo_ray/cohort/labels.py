@@ -41,12 +41,14 @@ class Labels:
         rows: The same rows, as `slides` (the cell that names them, or empty), `patient` and the task's columns.
         listed: The `slides` and `patient` of every row that names slides, used or not.
         notes: The rows that were left out, for each reason, and what was assumed.
+        row_count: The rows in the file.
     """
 
     table: Table
     rows: pd.DataFrame
     listed: pd.DataFrame
     notes: list[str]
+    row_count: int
 
 
 def read_labels(url: str, options: LabelOptions, *expect: str | None, is_external: bool = False) -> Labels:
@@ -77,7 +79,7 @@ def read_labels(url: str, options: LabelOptions, *expect: str | None, is_externa
         listed = _read_slide_table(options)
         joined = listed["slides"].groupby(listed["patient"].map(fold_spelling)).agg(";".join)
         rows["slides"] = rows["patient"].map(fold_spelling).map(joined).fillna("")
-    return Labels(table, rows.join(outcome), listed, notes)
+    return Labels(table, rows.join(outcome), listed, notes, len(whole.cells))
 
 
 def _slides_and_patients(table: Table, slide_column: str | None, options: LabelOptions) -> pd.DataFrame:

@@ -48,6 +48,7 @@ class Matched:
     slides: pd.DataFrame
     unmatched: pd.DataFrame
     notes: list[str]
+    row_count: int = 0
 
 
 def match_slides(rows: pd.DataFrame, slide_ids: Iterable[str], options: LabelOptions, where: str) -> Matched:

@@ -24,6 +24,7 @@ Metric = Literal[
     "npv",
     "f1",
     "brier",
+    "auprc",
     "kappa",
     "c_index",
     "spearman",
@@ -62,11 +63,26 @@ class StageOptions(IdOptions):
     )
 
 
-class EvaluateConfig(OrderOptions, StageOptions, IntervalOptions, ClusterOptions):
+class HorizonOptions(Options):
+    horizon: float | None = Field(
+        None, gt=0, description="For survival: a time, in the table's unit, at which to score AUC and calibration."
+    )
+
+
+class EvaluateConfig(HorizonOptions, OrderOptions, StageOptions, IntervalOptions, ClusterOptions):
     positional = "predictions"
     tables = (
         *("metrics", "confusion", "errors", "roc", "calibration", "decision_curve"),
-        *("operating_points", "triage", "survival", "kaplan_meier", "agreement", "stages"),
+        *(
+            "operating_points",
+            "triage",
+            "survival",
+            "kaplan_meier",
+            "agreement",
+            "stages",
+            "horizon",
+            "characteristics",
+        ),
     )
     predictions: Location = Field(
         description="Table of sample_id, patient_id, any fold; and label with prob_<class> or prediction, or time, "
@@ -74,8 +90,11 @@ class EvaluateConfig(OrderOptions, StageOptions, IntervalOptions, ClusterOptions
     )
     out: Location = Field(description="Folder for metrics.csv, the other tables and report.html.")
     by: Annotated[list[Text], OneOrMore] = Field([], description="Column of subgroups, such as site. May be repeated.")
+    covariates: Annotated[list[Text], OneOrMore] = Field(
+        [], description="Clinical column to describe the cohort by, and to adjust hazard ratios for. May be repeated."
+    )
     labels: Location | None = Field(
-        None, description="Table with the columns of --by or --stage, if the predictions lack them."
+        None, description="Table with the columns of --by, --covariates or --stage, if the predictions lack them."
     )
     positive: str | None = Field(
         None, description="The positive class of two. Default: the table's own, or a usual one, or the last."
@@ -108,7 +127,7 @@ class CompareConfig(OrderOptions, PatientOptions, PermutationOptions, IntervalOp
 
 class AnalyseConfig(PermutationOptions):
     positional = "reads"
-    tables = ("results",)
+    tables = ("results", "reader_points")
     reads: Location = Field(description="Table of reader, case, condition, diagnosis and truth, with a row per read.")
     out: Location = Field(description="Folder for results.csv and report.html.")
 

@@ -14,7 +14,7 @@ from pulmo_ray.config.options import (
     SeedOptions,
     Text,
 )
-from pulmo_ray.config.stats import EvaluateConfig, PermutationOptions
+from pulmo_ray.config.stats import EvaluateConfig, HorizonOptions, PermutationOptions
 
 DEVELOPMENT = "development"
 
@@ -30,7 +30,7 @@ class FitOptions(SeedOptions):
     precision: Literal["auto", "fp32"] = Field("auto", description="auto trains in bf16 where the device has it.")
 
 
-class TaskOptions(CohortOptions, SplitOptions, FitOptions, DeviceOptions, ClusterOptions, CacheOptions):
+class TaskOptions(CohortOptions, SplitOptions, HorizonOptions, FitOptions, DeviceOptions, ClusterOptions, CacheOptions):
     positional = "store"
     repeatable = ("target",)
     target: str | None = Field(None, description="The column to predict. May be repeated, for a panel.")
@@ -82,7 +82,7 @@ class TrainConfig(TaskOptions):
 
 
 class SweepConfig(TaskOptions, PermutationOptions):
-    tables = (*TrainConfig.tables, *EvaluateConfig.tables, "leaderboard", "selection")
+    tables = (*TrainConfig.tables, *EvaluateConfig.tables, "leaderboard", "selection", "tripod")
     aggregator: Annotated[list[Text], OneOrMore] = Field(
         ["auto"], min_length=1, description="A name from `pulmo list`. May be repeated."
     )

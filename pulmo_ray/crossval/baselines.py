@@ -20,6 +20,7 @@ from pulmo_ray.report.page import p_text
 from pulmo_ray.stats.predictions import Predictions
 from pulmo_ray.stats.resampling import Resampler
 from pulmo_ray.stats.scores import interval_text, overall_rows
+from pulmo_ray.tasks.registry import AnyTask
 
 IMAGES, LINEAR, SITE, CLINICAL, COMBINED = NAMES = (
     "images",
@@ -34,6 +35,18 @@ _WEIGHT_SD = 0.5
 
 def baseline_file(name: str) -> str:
     return f"baselines/{name.replace(' ', '_')}.csv"
+
+
+def _weights(task: AnyTask, truth: Predictions, parts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fit the weights of images and clinical data, and an offset.
+
+    The less the second adds, the nearer it stays to 0.
+    """
+    alone, both = (fit_weights(task, truth, own, 1.0, _WEIGHT_SD, 0.0) for own in (parts * [[[1]], [[0]]], parts))
+    alone[0][1] = 0
+    losses = [task.likelihood(truth, np.tensordot(weights, parts, 1) + offset)[0] for weights, offset in (alone, both)]
+    trust = 1 - np.exp(min(losses[1] - losses[0], 0))
+    return alone[0] + trust * (both[0] - alone[0]), alone[1] + trust * (both[1] - alone[1])
 
 
 @dataclass(frozen=True)
@@ -71,7 +84,7 @@ class Baselines:
             rows = data.rows(fold, role := held_out_role(outputs))
             # The validation rows are the last of those that are held out.
             parts = np.stack([data.task.as_scores(outputs[role]), clinical.held_out[-len(rows) :]])
-            weights, offset = fit_weights(data.task, data.truth.rows(rows), parts, 1.0, _WEIGHT_SD, 0.0)
+            weights, offset = _weights(data.task, data.truth.rows(rows), parts)
             fit = clinical.rescaled(weights[1], offset)
             fusions.append(
                 Fusion(image_weight=weights[0], terms=terms, weight=fit.weight.tolist(), bias=fit.bias.tolist())

@@ -31,7 +31,9 @@ def _fold_rules(data: CrossValidationData, outputs: Sequence[Outputs]) -> list[D
     rules = []
     for fold, own in enumerate(outputs):
         role = held_out_role(own)
-        rules.append(data.task.fit_rule(_scored(data, fold, role, own), own.get("train") if role == "val" else None))
+        held_out = _scored(data, fold, role, own)
+        rule = data.task.fit_rule(held_out, own.get("train") if role == "val" else None)
+        rules.append(data.task.with_horizon(rule, held_out, data.horizon) if data.horizon else rule)
     return rules
 
 

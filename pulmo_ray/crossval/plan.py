@@ -82,6 +82,7 @@ class CrossValidationData:
     features: dict[str, Features]
     description: list[str]
     notes: list[str]
+    horizon: float | None
 
     @property
     def task(self) -> AnyTask:
@@ -143,7 +144,7 @@ def plan_data(
         )
     notes += cohort.notes + [f"{TRANSDUCTIVE} ({name})" for name, found in features.items() if found.transductive]
     truth, description = cohort.task.truth(cohort.samples), cohort.task.describe(cohort.samples, config)
-    return CrossValidationData(cohort, truth, features, description, notes)
+    return CrossValidationData(cohort, truth, features, description, notes, config.horizon)
 
 
 def require_same_task(data: CrossValidationData, config: TaskOptions) -> None:

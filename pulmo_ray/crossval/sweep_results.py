@@ -12,18 +12,21 @@ from pulmo_ray.config.stats import EvaluateConfig
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.crossval.baselines import NAMES, Baselines, baseline_file
 from pulmo_ray.crossval.cases import case_sections
+from pulmo_ray.crossval.model_folder import card_files, write_ensemble
 from pulmo_ray.crossval.monitor import board_path
 from pulmo_ray.crossval.outputs import Outputs, out_of_fold
 from pulmo_ray.crossval.plan import COHORT_FILES
-from pulmo_ray.crossval.results import write_cohort, write_ensemble
+from pulmo_ray.crossval.reporting import against_baselines, tripod_answers
+from pulmo_ray.crossval.results import write_cohort
 from pulmo_ray.crossval.sweep_state import SweepState
 from pulmo_ray.evaluation.comparison import COLUMNS, compare
 from pulmo_ray.evaluation.evaluation import OpenMapper, evaluate_predictions, figure_names, table_files
 from pulmo_ray.evaluation.metrics import headline_estimate, over_folds
 from pulmo_ray.mil.registry import AGGREGATORS
 from pulmo_ray.report import sweep as report
-from pulmo_ray.report.methods import training_text
+from pulmo_ray.report.methods import fitting_text, training_text
 from pulmo_ray.report.page import Section, page_files
+from pulmo_ray.report.tripod import checklist, tripod_section
 from pulmo_ray.stats.predictions import Predictions
 from pulmo_ray.stats.resampling import Resampler
 from pulmo_ray.stats.scores import overall_rows
@@ -31,9 +34,10 @@ from pulmo_ray.stats.scores import overall_rows
 
 @dataclass(frozen=True)
 class SweepResult:
-    """What a sweep gives its page, or a study's. `encoder` is the leader's."""
+    """What a sweep gives its page, or a study's. `brief` is the gist of `lead`, and `encoder` the leader's."""
 
     lead: list[str]
+    brief: list[str]
     notes: list[str]
     sections: list[Section]
     methods: str
@@ -41,6 +45,8 @@ class SweepResult:
     metrics: pd.DataFrame
     encoder: str
     failures: list[str]
+    cautions: list[str]
+    tripod: Section
 
 
 def sweep_files(state: SweepState, config: SweepConfig) -> list[str]:
@@ -48,9 +54,10 @@ def sweep_files(state: SweepState, config: SweepConfig) -> list[str]:
     data, configurations = state.data, state.grid.values()
     return [
         *COHORT_FILES,
-        *("leaderboard.csv", "selection.csv", "comparisons.csv", "baselines.csv"),
+        *("leaderboard.csv", "selection.csv", "comparisons.csv", "baselines.csv", "tripod.csv"),
+        *card_files(config),
         *table_files(data.task, evaluation_of(config.out, config)),
-        *page_files(["grid", *figure_names(data.task, config.by)]),
+        *page_files(["grid", "flow", *figure_names(data.task, config.by)]),
         *map(baseline_file, NAMES),
         *(configuration.predictions for configuration in configurations),
         *(board_path(configuration, fold) for configuration in configurations for fold in range(data.folds)),
@@ -64,7 +71,8 @@ def write_sweep_results(
     data, chosen, names = state.data, state.chosen(), state.complete
     models, leader = baselines.predictions(state.outputs(chosen), linear), state.grid[names[0]]
     selected, others = next(iter(models.values())), list(models)[1:]
-    notes = write_cohort(data, selected, output) + write_ensemble(leader, state.fits(names[0]), baselines, config)
+    notes = write_cohort(data, selected, output)
+    notes += write_ensemble(leader, state.fits(names[0]), baselines, config, output)
     tested = {name: out_of_fold(data, state.outputs([name] * data.folds)) for name in names}
     for name, found in tested.items():
         output.write_csv(state.grid[name].predictions, found.frame())
@@ -88,29 +96,40 @@ def write_sweep_results(
     )
     headline, calls = scores.lead
     lead = [*data.description, headline if names[1:] else f"{names[0]}: {headline}", calls]
-    lead += baselines.lead(tables["baselines"]) if others else []
+    cautions, comparison = list(scores.cautions), list[str]()
+    if others:
+        comparison, warnings = against_baselines(tables["baselines"], data.task.chance)
+        comparison = baselines.lead(tables["baselines"]) or comparison
+        lead += comparison
+        cautions += warnings
     if names[1:]:
         lead.append(f"Each fold chose among {len(state.grid):,} configurations on its validation rows.")
         lead.append(f"The leader over all folds, which is the saved model, is {names[0]}.")
     spreads = pd.concat({name: over_folds(found, metrics) for name, found in tested.items()}, names=["name"])
+    cohort = data.cohort
     sections = [
-        report.cohort_section(data.cohort.samples, data.cohort.unmatched),
-        *report.sweep_sections(tables, spreads.reset_index("name"), data.task.headline, state.failure_texts),
+        report.flow_section(cohort.samples, cohort.splits, cohort.unmatched, cohort.slide_count, cohort.row_count),
         *scores.sections,
         *case_sections(state),
+        *report.sweep_sections(tables, spreads.reset_index("name"), data.task.headline, state.failure_texts),
     ]
     recipes = [features.recipe for features in data.features.values()]
     aggregators = {c.aggregator: AGGREGATORS[c.aggregator].is_solver for c in state.grid.values()}
     methods = training_text(config, recipes, aggregators, len(state.grid), selected, others)
     facts = tables["leaderboard"], scores.tables["metrics"], leader.encoder, state.failure_texts
-    return SweepResult(lead, notes + scores.notes, sections, methods, *facts)
+    brief = [data.description[0], headline, calls, *comparison]
+    fitting = " ".join(fitting_text(config, data.task, aggregators))
+    output.write_csv("tripod.csv", tripod := checklist(tripod_answers(data, config, scores, names[0], fitting)))
+    return SweepResult(lead, brief, notes + scores.notes, sections, methods, *facts, cautions, tripod_section(tripod))
 
 
 def evaluation_of(folder: str, config: SweepConfig, **changes: object) -> EvaluateConfig:
     """Make the options with which a sweep's predictions, or an external cohort's in `folder`, are scored."""
-    values = config.model_dump(include={"by", "positive", "resamples", "seed", "address", "slide_col", "patient_col"})
+    values = config.model_dump(
+        include={"by", "covariates", "horizon", "positive", "resamples", "seed", "address", "slide_col", "patient_col"}
+    )
     values |= {"labels": config.labels, "predictions": storage.join(folder, "predictions.csv"), "out": folder} | changes
-    return EvaluateConfig(**values | ({} if values["by"] else {"labels": None}))
+    return EvaluateConfig(**values | ({} if values["by"] or values["covariates"] else {"labels": None}))
 
 
 def _leaderboard(

@@ -4,16 +4,20 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+import pandas as pd
+
 from pulmo_ray.base.errors import InputError, pluralize
 from pulmo_ray.base.manifest import Output
 from pulmo_ray.base.tables import Table
+from pulmo_ray.cohort.covariates import design_matrix, terms_of
 from pulmo_ray.cohort.overlap import Roster, find_overlap
 from pulmo_ray.config.stats import EvaluateConfig
 from pulmo_ray.evaluation.alignment import aligned
-from pulmo_ray.evaluation.metrics import lead_text, metrics_table
+from pulmo_ray.evaluation.characteristics import characteristics
+from pulmo_ray.evaluation.metrics import cautions, lead_text, metrics_table
 from pulmo_ray.evaluation.prediction_table import read_predictions
 from pulmo_ray.evaluation.staging import stage_patients, staging_text
-from pulmo_ray.evaluation.subgroups import subgroups
+from pulmo_ray.evaluation.subgroups import Clinical, subgroups
 from pulmo_ray.report.evaluation import Wording, evaluation_sections, method
 from pulmo_ray.report.page import Section
 from pulmo_ray.stats.predictions import Predictions
@@ -22,6 +26,7 @@ from pulmo_ray.stats.scores import ALL, stack_groups
 from pulmo_ray.tasks.registry import AnyTask, task_of
 from pulmo_ray.tasks.task import Tables
 
+_WORST_CASES = 10
 # Given the amount of work, it opens a `map` that shares blocks of resampling out.
 OpenMapper = Callable[[float], AbstractContextManager[Mapper]]
 
@@ -34,11 +39,16 @@ class Evaluation:
     lead: list[str]
     notes: list[str]
     sections: list[Section]
+    cautions: list[str]
+    intervals: str
 
 
 def table_files(task: AnyTask, config: EvaluateConfig) -> list[str]:
     """Name the tables that `evaluate_predictions` writes."""
-    return [f"{name}.csv" for name in ["metrics", *task.table_names(config), *(["stages"] if config.stage else [])]]
+    return [
+        f"{name}.csv"
+        for name in ["metrics", "characteristics", *task.table_names(config), *(["stages"] if config.stage else [])]
+    ]
 
 
 def figure_names(task: AnyTask, by: list[str]) -> list[str]:
@@ -54,7 +64,14 @@ def evaluate_predictions(
     time_label: str | None = None,
 ) -> Evaluation:
     """Score predictions. `table` is the file that they were read from, and `time_label` names their times."""
-    members, notes = subgroups(found, table, config)
+    clinical = Clinical.of(found, table, config)
+    members, notes = subgroups(found, clinical, config) if clinical else ({}, [])
+    columns = pd.DataFrame(index=range(len(found)))
+    if clinical:
+        columns = clinical.columns([*config.covariates, *config.by], len(found))
+        if config.covariates:
+            adjusting = clinical.columns(config.covariates, len(found))
+            found = task_of(found).with_covariates(found, design_matrix(adjusting, terms_of(adjusting)))
     found, rule = task_of(found).as_evaluated(found, config, notes)
     task, reference = task_of(found), _reference(found, config, notes)
     groups = {ALL: found} | {name: found.rows(rows) for name, rows in members.items()}
@@ -65,14 +82,19 @@ def evaluate_predictions(
         metrics = stack_groups({name: metrics_table(group, resampler, found.folds) for name, group in groups.items()})
         tables = {"metrics": metrics} | task.tables(groups, reference, resampler, config)
 
-    lead = lead_text(found, metrics)
+    lead, frame = lead_text(found, metrics), found.frame()
+    tables["characteristics"] = characteristics(frame["patient_id"], task.strata(frame), columns)
     if config.stage:
         tables["stages"] = stage_patients(found, config)
         lead += staging_text(tables["stages"])
     for name, scores in tables.items():
         output.write_csv(f"{name}.csv", scores)
-    wording = Wording(method(resampler, found.folds), rule, task.positive, config.by, time_label)
-    return Evaluation(tables, lead, notes, list(evaluation_sections(tables, wording)))
+    intervals = method(resampler, found.folds)
+    wording = Wording(
+        intervals, rule, task.positive, config.by, time_label, task.chance, task.main_metrics, config.covariates
+    )
+    sections = list(evaluation_sections(tables, wording, frame.iloc[task.worst_cases(found, _WORST_CASES)]))
+    return Evaluation(tables, lead, notes, sections, cautions(found, metrics), intervals)
 
 
 def _reference(found: Predictions, config: EvaluateConfig, notes: list[str]) -> Predictions | None:

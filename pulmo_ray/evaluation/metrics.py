@@ -7,19 +7,22 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from pulmo_ray.base.errors import pluralize
+from pulmo_ray.base.errors import format_list, pluralize
 from pulmo_ray.stats.predictions import OVERALL, Predictions
 from pulmo_ray.stats.resampling import Resampler, estimate, fold_allowance
-from pulmo_ray.stats.scores import POOLED, mean_over_folds, score_table
+from pulmo_ray.stats.scores import ALL, POOLED, mean_over_folds, score_table
 from pulmo_ray.tasks.registry import task_of
 
 
 def metrics_table(found: Predictions, resampler: Resampler, folds: int) -> pd.DataFrame:
     """Make the rows of metrics.csv for one group. Across folds, the rank metric is also given with rows pooled."""
-    table = score_table(found, resampler, folds, task_of(found).statistic)
+    task = task_of(found)
+    table = score_table(found, resampler, folds, task.statistic)
+    if fitted := task.model_metrics(found, resampler, fold_allowance(folds)):
+        rows = pd.DataFrame(fitted).rename(columns={"name": "class"}).assign(n=len(found), patients=found.patients)
+        table = pd.concat([table, rows], ignore_index=True)
     if folds == 1:
         return table
-    task = task_of(found)
     pooled = score_table(found.pooled(), resampler, folds, partial(task.statistic, metrics=[task.rank_metric]))
     pooled = pooled.assign(metric=pooled["metric"] + POOLED, fold_mean=np.nan, fold_sd=np.nan)
     pooled.loc[pooled["value"].notna(), "note"] = "Ranks the scores of different models against each other"
@@ -72,3 +75,15 @@ def lead_text(found: Predictions, metrics: pd.DataFrame) -> list[str]:
         score += f"; over folds {row['fold_mean']:.3f} ± {row['fold_sd']:.3f}"
     note = f" {row['note']}." if row["note"] else ""
     return [f"{score}; {cohort}.{note}", task.calls_text(found)]
+
+
+def cautions(found: Predictions, metrics: pd.DataFrame) -> list[str]:
+    """Say what a reader of these metrics should be wary of."""
+    task, lines = task_of(found), []
+    overall = metrics[(metrics["class"] == OVERALL) & (metrics["group"] == ALL)].set_index("metric")
+    if overall.at[task.headline, "low"] <= task.chance:
+        lines.append(f"The interval of the {task.headline_name} reaches chance, so the model may know nothing.")
+    groups = metrics[(metrics["class"] == OVERALL) & (metrics["metric"] == task.headline)]
+    if len(worse := groups.loc[groups["high"] < overall.at[task.headline, "value"], "group"]):
+        lines.append(f"The model does clearly worse in {format_list(worse)} than in the whole cohort.")
+    return [*lines, *task.cautions(found, overall)]

@@ -1,5 +1,7 @@
 """The subgroups of a table of predictions, from its own columns or from a label table's."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 
@@ -7,6 +9,7 @@ from pulmo_ray.base.errors import InputError, format_list, pluralize
 from pulmo_ray.base.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, barcodes, find_column
 from pulmo_ray.base.spelling import fold_spelling
 from pulmo_ray.base.tables import Table
+from pulmo_ray.cohort.covariates import read_columns
 from pulmo_ray.cohort.labels import read_clinical
 from pulmo_ray.cohort.samples import IdIndex
 from pulmo_ray.config.options import IdOptions
@@ -16,19 +19,41 @@ from pulmo_ray.stats.predictions import Predictions
 MAX_GROUPS = 100
 
 
-def subgroups(found: Predictions, own: Table | None, config: EvaluateConfig) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Each group's rows, and notes. A group has the name of its value, or COLUMN=VALUE where that is ambiguous."""
-    if config.labels and not config.by and not config.stage:
-        raise InputError("--labels indexes subgroups. Name their column with --by.")
-    if not config.by:
-        return {}, []
-    table = read_clinical(config.labels, config, *config.by) if config.labels else own
-    assert table
-    links = link_rows(found, table, config) if config.labels else pd.Series(table.cells.index)
+@dataclass(frozen=True)
+class Clinical:
+    """A table of clinical columns. `links` gives its rows for each sample, by the sample's position."""
+
+    table: Table
+    links: pd.Series
+    remedy: str
+
+    @classmethod
+    def of(cls, found: Predictions, own: Table | None, config: EvaluateConfig) -> "Clinical | None":
+        """Open --labels, or else take the predictions' `own` table. Return None if no column is asked for."""
+        if not (names := [*config.by, *config.covariates]):
+            if config.labels and not config.stage:
+                raise InputError("--labels indexes subgroups. Name their column with --by.")
+            return None
+        if config.labels:
+            table = read_clinical(config.labels, config, *names)
+            return cls(table, link_rows(found, table, config), "")
+        assert own
+        return cls(own, pd.Series(own.cells.index), "Name the table that has it with --labels.")
+
+    def columns(self, names: list[str], count: int) -> pd.DataFrame:
+        """Read columns with a row for each of `count` samples. A sample of several rows takes its first."""
+        first = self.links.groupby(level=0).first().astype(int)
+        kinds = dict.fromkeys(self.table.require(name, remedy=self.remedy) for name in names)
+        return read_columns(self.table, first.to_frame("row"), kinds).set_axis(first.index).reindex(range(count))
+
+
+def subgroups(
+    found: Predictions, clinical: Clinical, config: EvaluateConfig
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Return each group's rows, and notes. A group has the name of its value, or COLUMN=VALUE if that is ambiguous."""
+    table, links, notes = clinical.table, clinical.links, []
     groups: dict[str, np.ndarray] = {}
-    notes = []
-    remedy = "" if config.labels else "Name the table that has it with --labels."
-    for column in dict.fromkeys(table.require(name, remedy=remedy) for name in config.by):
+    for column in dict.fromkeys(table.require(name, remedy=clinical.remedy) for name in config.by):
         values = values_by_sample(found, table, links, column)
         if not 0 < values.nunique() <= MAX_GROUPS:
             raise InputError(f"{table.url}: {column} has {values.nunique():,} values; --by takes 1 to {MAX_GROUPS}.")

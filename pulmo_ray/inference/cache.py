@@ -35,6 +35,7 @@ class CachedPrediction(Record):
     outputs: FiniteFloat | list[Probability]
     pictures: list[str]
     focus_mm: FiniteFloat | None = None
+    distance: FiniteFloat | None = None
 
 
 class _Stored(Record):
@@ -143,6 +144,7 @@ class PredictionCache:
                 outputs=outputs,
                 pictures=list(result.pictures[model]),
                 focus_mm=result.focus_mm[model],
+                distance=result.distances.get(model),
             )
 
     def save(self) -> None:

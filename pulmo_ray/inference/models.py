@@ -11,7 +11,7 @@ from pulmo_ray.base.records import DecisionRule, Fusion
 from pulmo_ray.cohort.overlap import Roster
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.inference.fusion import columns_of
-from pulmo_ray.mil.card import CARD, ModelCard, read_folder
+from pulmo_ray.mil.card import CARD, ModelCard, read_folder, read_reference
 from pulmo_ray.mil.registry import AGGREGATORS
 from pulmo_ray.tasks.registry import AnyTask
 
@@ -27,6 +27,7 @@ class TrainedModel:
     url: str
     card: ModelCard
     folds: dict[int, bytes]
+    reference: bytes | None = None
 
     @property
     def task(self) -> AnyTask:
@@ -53,7 +54,10 @@ class TrainedModel:
     def key(self) -> str:
         weights = [self.card.weights[fold] for fold in self.folds]
         return key_for(
-            weights=weights, settings=self.card.settings, revision=AGGREGATORS[self.card.aggregator].revision
+            weights=weights,
+            reference=self.card.reference,
+            settings=self.card.settings,
+            revision=AGGREGATORS[self.card.aggregator].revision,
         )
 
     def path(self, *names: str) -> str:
@@ -98,6 +102,12 @@ def read_models(config: PredictConfig) -> list[TrainedModel]:
                 "those columns with --labels; or use the model_of_images beside it."
             )
         models.append(
-            TrainedModel(name, url, card, {k: data for k, data in enumerate(files) if config.fold in (None, k)})
+            TrainedModel(
+                name,
+                url,
+                card,
+                {k: data for k, data in enumerate(files) if config.fold in (None, k)},
+                read_reference(url, card),
+            )
         )
     return models

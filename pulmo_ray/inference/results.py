@@ -1,6 +1,7 @@
 """From cached predictions to a prediction's tables and page."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,9 @@ from pulmo_ray.evaluation.staging import STAGES, stage_patients, staging_text
 from pulmo_ray.inference.cache import PredictionCache
 from pulmo_ray.inference.fusion import columns_of, covariates_of, fused
 from pulmo_ray.inference.models import TrainedModel
+from pulmo_ray.mil.familiarity import LEAST_PATIENTS
 from pulmo_ray.report.page import ATTENTION, Linked, Section, write_page
+from pulmo_ray.stats.decisions import REVIEW
 from pulmo_ray.stats.predictions import Predictions
 from pulmo_ray.stats.resampling import Resampler
 
@@ -37,7 +40,33 @@ def predictions_of(model: TrainedModel, samples: pd.DataFrame, cache: Prediction
 def prediction_table(model: TrainedModel, samples: pd.DataFrame, cache: PredictionCache) -> pd.DataFrame:
     found = predictions_of(model, samples, cache)
     unknown = [name for name in ("fold", *model.task.columns) if name not in samples]
-    return model.task.prediction_table(found, model.rule, has_triage=bool(model.card.ppv)).drop(columns=unknown)
+    table = model.task.prediction_table(found, model.rule, has_triage=bool(model.card.ppv)).drop(columns=unknown)
+    if model.reference:
+        distances = np.array([cache.found[model.name][sample].distance for sample in found.sample], float)
+        table = table.assign(unfamiliar=distances > 1, distance=distances)
+        if "triage" in table:
+            table.loc[table["unfamiliar"], "triage"] = REVIEW
+    return table
+
+
+def describe_row(model: TrainedModel, row: Mapping[str, Any]) -> str:
+    return model.task.describe_row(row) + (", but is unlike the training data" if row.get("unfamiliar") else "")
+
+
+def familiarity_notes(model: TrainedModel, table: pd.DataFrame) -> list[str]:
+    if not model.reference:
+        return [
+            f"{model.url} has no record of what its training slides were like, so slides unlike them are not marked. "
+            f"Models get one when they are trained, on {LEAST_PATIENTS} patients or more."
+        ]
+    marked = table[table["unfamiliar"]].sort_values("distance", ascending=False)["sample_id"]
+    if marked.empty:
+        return []
+    return [
+        f"{len(marked):,} of {pluralize(len(table), 'sample')} {'is' if len(marked) == 1 else 'are'} unlike the "
+        f"training data, so do not rely on their predictions: {format_list(marked)}. Check the organ, stain, focus "
+        "and scanner."
+    ]
 
 
 def slide_states(cache: PredictionCache) -> pd.DataFrame:
@@ -57,6 +86,7 @@ def slide_states(cache: PredictionCache) -> pd.DataFrame:
 
 
 def write_predictions(cache: PredictionCache, samples: dict[str, pd.DataFrame], notes: list[str]) -> Outcome:
+    """Write the tables and the page. Remarks on unfamiliar slides are added to `notes`."""
     output, slides = cache.output, slide_states(cache)
     cache.keep_only(samples)
     tables = {name: prediction_table(model, samples[name], cache) for name, model in cache.models.items()}
@@ -69,6 +99,8 @@ def write_predictions(cache: PredictionCache, samples: dict[str, pd.DataFrame], 
 
     unanswered = slides[slides["status"] != "done"]
     empty = slides[slides["status"] == "empty"]
+    for name, model in cache.models.items():
+        notes += familiarity_notes(model, tables[name])
     notes = [
         *dict.fromkeys(notes),
         *(f"No prediction for {format_list(rows['slide_id'])}: {why}." for why, rows in empty.groupby("reason")),
@@ -100,7 +132,7 @@ def write_predictions(cache: PredictionCache, samples: dict[str, pd.DataFrame], 
 def _tally(model: TrainedModel, table: pd.DataFrame) -> str:
     if 0 < len(table) <= _PRINTED:
         text = "; ".join(
-            f"{row['sample_id']} {'is called' if row.get('call') else 'has'} {model.task.describe_row(row)}"
+            f"{row['sample_id']} {'is called' if row.get('call') else 'has'} {describe_row(model, row)}"
             for row in table.to_dict("records")
         )
     else:
@@ -124,7 +156,7 @@ def _sections(model: TrainedModel, table: pd.DataFrame, cache: PredictionCache) 
         Linked(model.path(path), f"{path.partition('/')[2].rpartition('.')[0]}: {caption}")
         for row in table.to_dict("records")
         for path in cache.found[model.name][row["sample_id"]].pictures
-        if (caption := {"png": model.task.describe_row(row), "jpg": "top tiles"}.get(path.rpartition(".")[2]))
+        if (caption := {"png": describe_row(model, row), "jpg": "top tiles"}.get(path.rpartition(".")[2]))
     ]
     if pictures:
         yield Section("Heatmaps", ATTENTION, pictures=pictures, level=3)

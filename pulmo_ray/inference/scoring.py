@@ -15,6 +15,7 @@ from pulmo_ray.features.bags import bag_of
 from pulmo_ray.features.ledger import Attempt
 from pulmo_ray.features.shard import read_shard
 from pulmo_ray.inference.models import TrainedModel
+from pulmo_ray.mil.familiarity import Reference
 
 _loaded: dict[str, Any] = {}
 
@@ -34,6 +35,7 @@ class BagResult:
 
     request: BagRequest
     outputs: dict[str, Any] = field(default_factory=dict)
+    distances: dict[str, float] = field(default_factory=dict)
     focus_mm: dict[str, float | None] = field(default_factory=dict)
     pictures: dict[str, dict[str, bytes]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
@@ -104,6 +106,8 @@ class Scorer:
                 return BagResult(request, failure=f"{model.url} gives no finite output")
             result.outputs[name], result.pictures[name] = reading.outputs.tolist(), {}
             result.focus_mm[name] = reading.focus_mm
+            if model.reference:
+                result.distances[name] = Reference.from_bytes(model.reference).distance(bag)
             if reading.attention is not None and self.heatmaps:
                 attention[name] = reading.attention, reading.tumour
         result.seconds["predict"], started = time.perf_counter() - started, time.perf_counter()

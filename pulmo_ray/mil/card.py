@@ -13,7 +13,7 @@ from pulmo_ray.mil.registry import AGGREGATORS
 from pulmo_ray.stats.predictions import class_order
 from pulmo_ray.tasks.registry import TASKS, AnyTask
 
-CARD = "model.json"
+CARD, REFERENCE = "model.json", "reference.safetensors"
 
 
 def _from_version_1(card: Document) -> Document:
@@ -56,6 +56,7 @@ class ModelCard(Architecture, DecisionRule):
         labelling: The options that made bags of the table.
         fold_rules: Each fold's decision rule, where they differ from the ensemble's.
         fusions: For a model that also takes clinical data, how each fold adds that to the images.
+        reference: The SHA-256 of the file by which slides unlike the training data are known, if there is one.
         patients: For each hash of a patient's id, made with `salt`, the folds that were fitted on them.
         fingerprints: The same for each hash of a slide's file or features.
     """
@@ -67,6 +68,7 @@ class ModelCard(Architecture, DecisionRule):
     ppv: float | None = None
     fold_rules: list[DecisionRule] = []  # noqa: RUF012
     fusions: list[Fusion] = []  # noqa: RUF012
+    reference: str | None = None
     cohort: str = ""
     transductive: bool = False
     salt: str = ""
@@ -105,19 +107,25 @@ def delete_folds_from(folder: str, fold: int) -> None:
 
 def delete_model(folder: str) -> None:
     """Delete a model's own files, if the folder has one."""
-    if find_card(folder):
+    if card := find_card(folder):
+        if card.reference:
+            storage.delete(storage.join(folder, REFERENCE))
         storage.delete(storage.join(folder, CARD))
         delete_folds_from(folder, 0)
         storage.remove_empty_folders(folder, below=storage.parent(folder))
 
 
-def write_folder(folder: str, files: list[bytes], **facts: Any) -> None:
+def write_folder(folder: str, files: list[bytes], reference: bytes | None = None, **facts: Any) -> ModelCard:
     """The card goes last, and vouches for the folds' files."""
+    if reference:
+        storage.write(storage.join(folder, REFERENCE), reference)
+        facts["reference"] = hashlib.sha256(reference).hexdigest()
     card = ModelCard(weights=[hashlib.sha256(data).hexdigest() for data in files], **facts)
     for fold, data in enumerate(files):
         storage.write(storage.join(folder, fold_file(fold)), data)
     storage.write(storage.join(folder, CARD), FORMAT.encode(card.model_dump(mode="json"), indent=1))
     delete_folds_from(folder, len(files))
+    return card
 
 
 def _damaged(url: str, cause: str) -> InputError:
@@ -156,9 +164,14 @@ def read_folder(folder: str) -> tuple[ModelCard, list[bytes]]:
         raise _damaged(url, f"it lacks {error}") from error
     except (ValueError, TypeError, AttributeError) as error:
         raise _damaged(url, str(error)) from error
-    files = []
-    for fold, digest in enumerate(card.weights):
-        files.append(_read(url := storage.join(folder, fold_file(fold))))
-        if hashlib.sha256(files[-1]).hexdigest() != digest:
-            raise _damaged(url, "it is not the file that was written")
-    return card, files
+    return card, [_read_vouched(storage.join(folder, fold_file(n)), digest) for n, digest in enumerate(card.weights)]
+
+
+def read_reference(folder: str, card: ModelCard) -> bytes | None:
+    return _read_vouched(storage.join(folder, REFERENCE), card.reference) if card.reference else None
+
+
+def _read_vouched(url: str, digest: str) -> bytes:
+    if hashlib.sha256(data := _read(url)).hexdigest() != digest:
+        raise _damaged(url, "it is not the file that was written")
+    return data

@@ -17,6 +17,7 @@ from pulmo_ray.config.predict import ConvertConfig
 from pulmo_ray.encoders.catalogue import CATALOGUE
 from pulmo_ray.encoders.resolve import store_name
 from pulmo_ray.mil.card import CARD, Architecture, find_card, fold_file, write_folder
+from pulmo_ray.mil.card_text import CARD_TEXT, card_text
 from pulmo_ray.mil.model import Model
 from pulmo_ray.tasks.registry import task_of_head
 
@@ -44,7 +45,8 @@ def run(config: ConvertConfig) -> Outcome:
     model = Model(design)
     load_strictly(model.net, state, f"{config.head} is not an ABMIL head")
     recipe = Recipe(encoder=spec.name, transform=spec.transform, pooling=spec.pooling, tiling="paper")
-    with output_folder(config.out, "convert", results=[], state=[CARD, fold_file(0), fold_file(1)]):
-        write_folder(config.out, [save(model.state_dict())], **design.model_dump(), recipe=recipe)
+    with output_folder(config.out, "convert", [CARD_TEXT], state=[CARD, fold_file(0), fold_file(1)]) as output:
+        card = write_folder(config.out, [save(model.state_dict())], **design.model_dump(), recipe=recipe)
+        output.write(CARD_TEXT, card_text(card))
     lines = [f"ABMIL on {spec.name}, for {', '.join(task.classes) or task.kind}.", *notes]
     return Outcome(summary(lines, model=config.out), pd.DataFrame({"class": task.classes}))

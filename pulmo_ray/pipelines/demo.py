@@ -7,7 +7,7 @@ from pulmo_ray.encoders.resolve import resolve_encoders
 from pulmo_ray.pipelines import run as study
 from pulmo_ray.slides.generate import generate_cohort
 
-_PATIENTS, _TILES = {"cohort": 40, "external": 12}, 16
+_PATIENTS, _TILES = {"cohort": 80, "external": 40}, 6
 STUDY = """\
 # For your own data, copy this file to a new folder, and change it there.
 note: The cohorts are generated. Their scores show that the pipeline works, and nothing about patients.
@@ -16,9 +16,10 @@ cohorts:
   development: {slides: cohort/slides, labels: cohort/labels.csv}
   hospital_b: {slides: external/slides, labels: external/labels.csv}
 encoders: [resnet50]
-aggregators: [mean, abmil, clam-sb]
+aggregators: [mean, auto]
 tasks:
-  pattern: {target: pattern, by: [site], covariates: [age]}
+  mutation: {target: mutation, by: [site], covariates: [age]}  # A faint signal.
+  pattern: {target: pattern, aggregators: [mean]}  # An easy one.
 """
 
 

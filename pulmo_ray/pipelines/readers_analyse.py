@@ -6,8 +6,9 @@ from pulmo_ray.base.manifest import Output, output_folder
 from pulmo_ray.base.outcome import Outcome, summary
 from pulmo_ray.config.stats import AnalyseConfig
 from pulmo_ray.report.page import page_files, write_page
-from pulmo_ray.report.readers import reader_sections
+from pulmo_ray.report.readers import MAX_POINT_FIGURES, points_section, reader_sections
 from pulmo_ray.stats.readers.analysis import analyse
+from pulmo_ray.stats.readers.points import reader_points
 from pulmo_ray.stats.readers.reads import read_reads
 from pulmo_ray.stats.resampling import Resampler
 from pulmo_ray.stats.scores import ALL, interval_text
@@ -16,7 +17,10 @@ from pulmo_ray.stats.scores import ALL, interval_text
 def run(config: AnalyseConfig) -> Outcome:
     reads, notes = read_reads(config.reads)
     figures = ["odds_ratio", "reader_accuracy", "time_ratio", "outcomes"]
-    with output_folder(config.out, "readers analyse", ["results.csv", *page_files(figures)]) as output:
+    figures += [f"readers_{number + 1}" for number in range(MAX_POINT_FIGURES)]
+    with output_folder(
+        config.out, "readers analyse", ["results.csv", "reader_points.csv", *page_files(figures)]
+    ) as output:
         return _analyse(reads, notes, config, output)
 
 
@@ -32,5 +36,9 @@ def _analyse(reads: pd.DataFrame, notes: list[str], config: AnalyseConfig, outpu
         f"Odds ratio {interval_text(odds['estimate'], odds['two_way_low'], odds['two_way_high'], 2)} with readers and "
         f"cases both random; {interval_text(odds['estimate'], odds['low'], odds['high'], 2)} by the paper's GEE.",
     ]
-    page = write_page(output, "Reader study", lead, notes + skipped, list(reader_sections(results)))
+    points, curves = reader_points(reads)
+    output.write_csv("reader_points.csv", points)
+    sections = list(reader_sections(results))
+    sections.insert(2, points_section(points, curves))
+    page = write_page(output, "Reader study", lead, notes + skipped, sections)
     return Outcome(summary(lead + notes + skipped, results=listing, report=page), results)

@@ -12,6 +12,7 @@ from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.crossval.baselines import Baselines
 from pulmo_ray.crossval.grid import configurations, points_of
 from pulmo_ray.crossval.plan import plan_data, require_same_task
+from pulmo_ray.crossval.reporting import NOT_EXTERNAL
 from pulmo_ray.inference.stores import select_shards
 from pulmo_ray.pipelines.panel import run_panel
 from pulmo_ray.pipelines.runtime.executors import open_executor
@@ -46,7 +47,7 @@ def sweep(config: SweepConfig, only: set[str] | None = None, roles: pd.DataFrame
     for column in config.by:
         data.cohort.table.require(column)
     # Most bad input is refused before torch is imported.
-    from pulmo_ray.crossval.results import model_folders
+    from pulmo_ray.crossval.model_folder import model_folders
     from pulmo_ray.crossval.scheduler import Scheduler
     from pulmo_ray.crossval.sweep_results import sweep_files, write_sweep_results
     from pulmo_ray.crossval.sweep_state import SweepState
@@ -60,6 +61,7 @@ def sweep(config: SweepConfig, only: set[str] | None = None, roles: pd.DataFrame
         state.run(output)
         linear = state.linear_baseline(partial(open_executor, config))
         result = write_sweep_results(state, baselines, linear, output, partial(open_mapper, address=config.address))
-        sections = [*result.sections, Section("Methods", result.methods)]
-        write_page(output, f"Sweep: {config.outcome}", result.lead, result.notes, sections)
+        sections = [*result.sections, Section("Methods", result.methods), result.tripod]
+        notes = [*result.cautions, NOT_EXTERNAL, *result.notes]
+        write_page(output, f"Sweep: {config.outcome}", result.lead, notes, sections)
     return result

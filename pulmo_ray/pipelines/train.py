@@ -34,7 +34,8 @@ def train(config: TrainConfig, roles: pd.DataFrame | None = None) -> Outcome:
     data = plan_data(config, shards, roles)
     [configuration], baselines = configurations(data, [point], config), Baselines.of(data, config)
     # Most bad input is refused before torch is imported.
-    from pulmo_ray.crossval.results import model_folders, train_files, write_train_results
+    from pulmo_ray.crossval.model_folder import model_folders
+    from pulmo_ray.crossval.results import train_files, write_train_results
     from pulmo_ray.crossval.scheduler import Scheduler
     from pulmo_ray.crossval.trials import train_trials
 

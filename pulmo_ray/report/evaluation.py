@@ -1,6 +1,6 @@
 """The sections of an evaluation's page and of a comparison's, from their tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,11 @@ from pulmo_ray.stats.resampling import Resampler, fold_allowance
 from pulmo_ray.stats.scores import ALL, POOLED, interval_text, overall_rows
 from pulmo_ray.stats.survival import HAZARD_RATIO, hazard_ratio_text
 
-_MAX_DRAWN_CLASSES = 20
+_MAX_DRAWN_CLASSES, _MAX_COLUMNS = 20, 10
+_BY_CLASS = {
+    "By class": ("auc", "auprc", "sensitivity", "specificity", "ppv"),
+    "Calibration by class": ("calibration_slope", "calibration_intercept", "observed_expected", "brier"),
+}
 
 
 def with_intervals(table: pd.DataFrame, *columns: str, digits: int = 3) -> list[str]:
@@ -58,6 +62,9 @@ class Wording:
         rule: How the calls were made.
         positive: Of two classes, the one whose curves are drawn.
         by: The columns of subgroups.
+        chance: The headline metric of a model that knows nothing.
+        main_metrics: Those that are shown for subgroups.
+        covariates: The columns that were adjusted for.
         time_label: The name of the column that times came from, which mostly tells their unit.
     """
 
@@ -66,46 +73,72 @@ class Wording:
     positive: str | None
     by: list[str]
     time_label: str | None
+    chance: float
+    main_metrics: Sequence[str]
+    covariates: list[str]
 
 
-def evaluation_sections(tables: dict[str, pd.DataFrame], wording: Wording) -> Iterator[Section]:
-    """Lay out the `tables`, which are named as their files. Each that is there brings its own sections."""
-    positive, by = wording.positive, wording.by
-    is_pooled = tables["metrics"]["metric"].str.endswith(POOLED)
-    metrics, pooled = tables["metrics"][~is_pooled], _whole(tables["metrics"][is_pooled])
-    scores, texts = _whole(metrics), [wording.method]
-    if scores["class"].nunique() > 1:
-        overall = (
-            f"the positive class, {positive}" if scores["class"].nunique() == 3 else "their mean, or plain accuracy"
-        )
-        texts.insert(0, f"Each class is scored against the rest; overall is {overall}. {wording.rule}")
-    if len(pooled):
-        texts.append(
-            f"The {metric_name(pooled['metric'].iloc[0].removesuffix(POOLED))} compares only cases that one fold's "
-            f"model scored. With the scores of different models pooled, it is {with_intervals(pooled)[-1]}."
-        )
-    scores = scores.sort_values("class", key=lambda classes: classes == OVERALL, kind="stable")
-    yield Section("Metrics", " ".join(texts), _wide(scores, ["class"], with_intervals(scores)))
-    if scores["fold_mean"].notna().any():
-        spreads = [f"{m:.4f} ± {s:.4f}".replace("nan", "–") for m, s in scores[["fold_mean", "fold_sd"]].to_numpy()]
-        yield Section("Over folds", "Mean ± sample SD.", _wide(scores, ["class"], spreads))
-    if (scores["note"] != "").any():
-        yield Section("Remarks on the metrics", table=scores.loc[scores["note"] != "", ["metric", "class", "note"]])
+def evaluation_sections(tables: dict[str, pd.DataFrame], wording: Wording, worst: pd.DataFrame) -> Iterator[Section]:
+    """Lay out the `tables`, which are named as their files, and the `worst` predictions."""
+    yield Section("Cohort", "The patients who were scored.", tables["characteristics"])
+    yield from _metric_sections(_whole(tables["metrics"]), wording)
     for name, sections in _SECTIONS_OF_TABLE.items():
         if name in tables:
             yield from sections(tables, wording)
-    groups = metrics[metrics["class"] == OVERALL]
-    if groups["group"].nunique() > 1:
-        main = groups[groups["metric"] == groups["metric"].iloc[0]]
-        label = f"{metric_name(main['metric'].iloc[0])} (95% CI)"
-        names = [f"{group} (n = {n:,})" for group, n in zip(main["group"], main["n"], strict=True)]
-        drawn = figures.forest(names, main[["value", "low", "high"]].to_numpy(), label, None)
-        table = _wide(groups, ["group", "n", "patients"], with_intervals(groups))
-        text = f"By {', '.join(by)}. A mean leaves out the classes that a subgroup lacks; metrics.csv says where."
-        yield Section("Subgroups", text, table, [Picture("subgroups", "Discrimination by subgroup.", drawn)])
-        if "errors" in tables:
-            errors = tables["errors"]
-            yield Section("Errors by subgroup", table=errors[errors["class"] == positive] if positive else errors)
+    if tables["metrics"]["group"].nunique() > 1:
+        yield from _subgroup_sections(tables, wording)
+    if len(worst):
+        shown = worst.drop(columns=["positive", "threshold", "order"], errors="ignore")
+        shown = shown if shown.shape[1] <= _MAX_COLUMNS else shown.loc[:, ~shown.columns.str.startswith("prob_")]
+        yield Section("Most confident errors", "These are worth a second look, at the slide and at its label.", shown)
+
+
+def _metric_sections(scores: pd.DataFrame, wording: Wording) -> Iterator[Section]:
+    is_pooled = scores["metric"].str.endswith(POOLED)
+    scores, pooled, texts = scores[~is_pooled], scores[is_pooled], []
+    if wording.positive and scores["class"].nunique() == 3:
+        texts.append(f"The positive class is {wording.positive}. {wording.rule}")
+    elif scores["class"].nunique() > 1:
+        texts.append(f"Each class is scored against the rest, and these are their means. {wording.rule}")
+    if len(pooled):
+        name = metric_name(pooled["metric"].iloc[0].removesuffix(POOLED))
+        texts.append(
+            f"The {name} compares only cases that one fold's model scored. With the scores of different models "
+            f"pooled, it is {with_intervals(pooled)[-1]}."
+        )
+    if scores["metric"].str.endswith("_adjusted").any():
+        texts.append(f"Adjustment is for {', '.join(wording.covariates)}.")
+    overall = scores[scores["class"] == OVERALL]
+    spreads = [f"{m:.4f} ± {s:.4f}" if np.isfinite(s) else "" for m, s in overall[["fold_mean", "fold_sd"]].to_numpy()]
+    columns = {"estimate (95% CI)": with_intervals(overall), "over folds, mean ± SD": spreads, "note": overall["note"]}
+    table = overall["metric"].map(metric_name).to_frame().assign(**columns)
+    yield Section("Performance", " ".join(texts), table.loc[:, (table != "").any()])
+    if scores["class"].nunique() > 3:
+        own = scores[scores["class"] != OVERALL]
+        for title, names in _BY_CLASS.items():
+            rows = own[own["metric"].isin(names)]
+            yield Section(title, table=_wide(rows, ["class"], with_intervals(rows)), level=3)
+        if len(noted := own.loc[own["note"] != "", ["metric", "class", "note"]]):
+            yield Section(
+                "Remarks on the classes", table=noted.assign(metric=noted["metric"].map(metric_name)), level=3
+            )
+
+
+def _subgroup_sections(tables: dict[str, pd.DataFrame], wording: Wording) -> Iterator[Section]:
+    metrics = tables["metrics"]
+    shown = [name for name in (*wording.main_metrics, "hazard_ratio") if name != "f1"]
+    groups = metrics[(metrics["class"] == OVERALL) & metrics["metric"].isin(shown)]
+    main = groups[groups["metric"] == shown[0]]
+    names = [f"{group} (n = {n:,})" for group, n in zip(main["group"], main["n"], strict=True)]
+    label = f"{metric_name(shown[0])} (95% CI)"
+    drawn = figures.forest(names, main[["value", "low", "high"]].to_numpy(), label, wording.chance)
+    table = _wide(groups, ["group", "n", "patients"], with_intervals(groups))
+    text = f"By {', '.join(wording.by)}. metrics.csv has every metric, and says why any is undefined."
+    yield Section("Subgroups", text, table, [Picture("subgroups", "Dashed: chance.", drawn)])
+    if "errors" in tables:
+        errors = tables["errors"]
+        errors = errors[errors["class"] == wording.positive] if wording.positive else errors
+        yield Section("Errors by subgroup", table=errors, level=3)
 
 
 def _curve_sections(tables: dict[str, pd.DataFrame], wording: Wording) -> Iterator[Section]:
@@ -165,7 +198,25 @@ def _survival_sections(tables: dict[str, pd.DataFrame], wording: Wording) -> Ite
         hazard_ratio=with_intervals(summary, *HAZARD_RATIO, digits=2), logrank_p=summary["logrank_p"].map(p_text)
     )
     text = f"{wording.rule} Median follow-up is by reverse Kaplan-Meier."
-    yield Section("Risk groups", text, table.drop(columns=HAZARD_RATIO[1:]), [picture])
+    names = {
+        "median_follow_up": "median follow-up",
+        "median_survival_low": "median survival, low risk",
+        "median_survival_high": "median survival, high risk",
+        "logrank_p": "log-rank p",
+    }
+    table = table[["group", "patients", "events", *list(names)[:3], "hazard_ratio", "logrank_p"]].rename(columns=names)
+    yield Section("Risk groups", text + " An empty median was not reached.", table, [picture])
+
+
+def _horizon_sections(tables: dict[str, pd.DataFrame], wording: Wording) -> Iterator[Section]:
+    rows = tables["horizon"]
+    table = rows[["risk_group", "n", "predicted"]].assign(observed=with_intervals(rows, "observed", "low", "high"))
+    picture = Picture("horizon", "Observed shares are Kaplan and Meier's, with 95% intervals.", figures.horizon(rows))
+    text = (
+        f"The share of patients with an event by time {rows['horizon'].iloc[0]:g}, from the lowest risks to the "
+        "highest."
+    )
+    yield Section("Calibration at the horizon", text, table.dropna(axis="columns", how="all"), [picture])
 
 
 def _agreement_sections(tables: dict[str, pd.DataFrame], wording: Wording) -> Iterator[Section]:
@@ -190,6 +241,7 @@ _SECTIONS_OF_TABLE = {
     "agreement": _agreement_sections,
     "roc": _curve_sections,
     "kaplan_meier": _survival_sections,
+    "horizon": _horizon_sections,
 }
 
 

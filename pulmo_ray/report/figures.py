@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
 _REFERENCE: dict[str, Any] = {"color": "#888888", "linewidth": 0.8, "linestyle": "--", "zorder": 1}
 _STYLE: Any = {
-    "font.size": 9,
+    "font.size": 8,
     "svg.fonttype": "none",
     "svg.hashsalt": "pulmo",
     "text.parse_math": False,  # A class may have $ in its name.
@@ -29,6 +29,8 @@ _STYLE: Any = {
 }
 MAX_CURVES, MAX_FOREST_ROWS = len(_COLOURS), 60
 _MAX_DOTS = 5000
+# Journals' widths of 89 and 183 mm, in inches.
+_ONE_COLUMN, _TWO_COLUMNS = 89 / 25.4, 183 / 25.4
 P = ParamSpec("P")
 
 
@@ -37,7 +39,7 @@ def _svg(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, bytes]:
     def render(*args: P.args, **options: P.kwargs) -> bytes:
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # The viewer's fonts draw the text.
-            figure, buffer = Figure(figsize=(3.8, 3.5), layout="constrained"), io.BytesIO()
+            figure, buffer = Figure(figsize=(_ONE_COLUMN, 3.3), layout="constrained"), io.BytesIO()
             draw(figure.subplots(), *args, **options)
             figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
         return buffer.getvalue()
@@ -130,6 +132,54 @@ def kaplan_meier(axes: Axes, curves: pd.DataFrame, time_label: str | None) -> No
     _legend(axes, "upper right")
 
 
+@_svg
+def horizon(axes: Axes, groups: pd.DataFrame) -> None:
+    """Draw observed against predicted shares, or against the number of the risk group."""
+    places = groups["predicted"].fillna(groups["risk_group"])
+    axes.vlines(places, groups["low"], groups["high"], color=_COLOURS[0], linewidth=0.8)
+    axes.plot(places, groups["observed"], "o-", ms=3, color=_COLOURS[0])
+    axes.set(ylabel="Observed share with an event", ylim=(-0.02, 1.02))
+    if groups["predicted"].isna().all():
+        axes.set(xlabel="Risk group, from the lowest", xticks=places)
+    else:
+        axes.plot([0, 1], [0, 1], **_REFERENCE)
+        axes.set(xlabel="Predicted share", xlim=(-0.02, 1.02))
+
+
+@_svg
+def flow(axes: Axes, steps: Sequence[tuple[str, str]]) -> None:
+    """Draw a box for each step and, beside the arrow to it, one for what was left out on the way."""
+    axes.figure.set_size_inches(_TWO_COLUMNS, 0.75 * len(steps))  # type: ignore[union-attr]
+    axes.set(xlim=(0, 1), ylim=(len(steps) - 0.6, -0.4))
+    axes.set_axis_off()
+    box, arrow = {"boxstyle": "round,pad=0.5", "facecolor": "white"}, {"arrowstyle": "->", "color": "#555555"}
+    for place, (kept, left_out) in enumerate(steps):
+        axes.text(0.27, place, kept, ha="center", va="center", bbox=box | {"edgecolor": _COLOURS[0]})
+        if place:
+            axes.annotate("", (0.27, place - 0.28), (0.27, place - 0.72), arrowprops=arrow)
+        if left_out:
+            axes.annotate("", (0.57, place - 0.5), (0.27, place - 0.5), arrowprops=arrow)
+            axes.text(0.585, place - 0.5, left_out, va="center", bbox=box | {"edgecolor": "#888888"})
+
+
+@_svg
+def readers(axes: Axes, points: pd.DataFrame, curve: pd.DataFrame | None) -> None:
+    """Draw each reader's sensitivity and specificity in both conditions, with the model's own and its `curve`."""
+    axes.plot([0, 1], [0, 1], **_REFERENCE)
+    if curve is not None:
+        axes.plot(
+            1 - curve["specificity"], curve["sensitivity"], color="black", lw=1, label="model's curve", gid="named"
+        )
+    for _, own in points[points["condition"] != "model"].groupby("reader"):
+        axes.plot(1 - own["specificity"], own["sensitivity"], color="#bbbbbb", linewidth=0.7)
+    styles = {"unassisted": ("o", _COLOURS[1]), "assisted": ("^", _COLOURS[0]), "model": ("s", "black")}
+    for name, (marker, colour) in styles.items():
+        if len(own := points[points["condition"] == name]):
+            axes.plot(1 - own["specificity"], own["sensitivity"], marker, ms=4, color=colour, label=name, gid="named")
+    axes.set(xlabel="1 − specificity", ylabel="Sensitivity", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    _legend(axes, "lower right")
+
+
 def _dots(axes: Axes, x: pd.Series, y: pd.Series) -> None:
     """Draw at most `_MAX_DOTS` of the points, evenly chosen."""
     step = len(x) // _MAX_DOTS + 1
@@ -160,7 +210,7 @@ def forest(
     """`ends` [rows, 3] holds each estimate, low and high."""
     names, ends = names[:MAX_FOREST_ROWS], ends[:MAX_FOREST_ROWS].astype(float)
     places = np.arange(len(names))
-    axes.figure.set_size_inches(6.2, 0.9 + 0.24 * len(names))  # type: ignore[union-attr]
+    axes.figure.set_size_inches(_TWO_COLUMNS, 0.9 + 0.24 * len(names))  # type: ignore[union-attr]
     if null is not None:
         axes.axvline(null, **_REFERENCE)
     if log:
@@ -199,7 +249,7 @@ def grid(axes: Axes, cells: pd.DataFrame) -> None:
     values = cells.to_numpy(float)
     top = np.nanmax(values, initial=0)
     bottom = min(np.nanmin(values, initial=1), top - 0.1)
-    axes.figure.set_size_inches(1.4 + 1.1 * values.shape[1], 1.2 + 0.3 * len(values))  # type: ignore[union-attr]
+    axes.figure.set_size_inches(_ONE_COLUMN if values.shape[1] <= 2 else _TWO_COLUMNS, 1.2 + 0.3 * len(values))  # type: ignore[union-attr]
     across, down = (np.arange(count + 1) - 0.5 for count in values.shape[::-1])
     axes.pcolormesh(across, down, values, cmap="Blues", vmin=bottom, vmax=top, edgecolors="white")
     for (row, column), value in np.ndenumerate(values):

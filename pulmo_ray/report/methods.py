@@ -19,7 +19,7 @@ def _listed(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _features(recipes: list[Recipe]) -> str:
+def features_text(recipes: list[Recipe]) -> str:
     ways: dict[str, list[str]] = {}
     for recipe in recipes:
         if recipe.tissue is None:
@@ -32,7 +32,7 @@ def _features(recipes: list[Recipe]) -> str:
     return " ".join(f"{way} {_listed(names)}." for way, names in ways.items())
 
 
-def _design(config: SweepConfig, folds: int) -> str:
+def design_text(config: SweepConfig, folds: int) -> str:
     if config.splits:
         return f"a supplied split of {pluralize(folds, 'fold')}, checked to share no patient"
     if config.holdout:
@@ -58,7 +58,7 @@ def _labelling(config: SweepConfig) -> Iterator[str]:
         yield f"Patients were as in the column {config.patient_col}."
 
 
-def _fitting(config: SweepConfig, task: AnyTask, aggregators: dict[str, bool]) -> Iterator[str]:
+def fitting_text(config: SweepConfig, task: AnyTask, aggregators: dict[str, bool]) -> Iterator[str]:
     if solvers := [name for name, is_solver in aggregators.items() if is_solver]:
         yield (
             f"Slide-level models of {config.outcome} ({_listed(solvers)}) were fitted on each fold's training and "
@@ -82,7 +82,7 @@ def _fitting(config: SweepConfig, task: AnyTask, aggregators: dict[str, bool]) -
 
 
 def _testing(config: SweepConfig, configurations: int, tested: Predictions, baselines: list[str]) -> Iterator[str]:
-    task, design = task_of(tested), _design(config, tested.folds)
+    task, design = task_of(tested), design_text(config, tested.folds)
     yield f"They were tested on {len(tested):,} samples of {tested.patients:,} patients by {design}."
     if configurations > 1:
         yield (
@@ -108,9 +108,9 @@ def training_text(
 ) -> str:
     """`aggregators` says of each whether it is fitted without epochs."""
     sentences = [
-        _features(recipes),
+        features_text(recipes),
         *_labelling(config),
-        *_fitting(config, task_of(tested), aggregators),
+        *fitting_text(config, task_of(tested), aggregators),
         *_testing(config, configurations, tested, baselines),
         f"The analysis used pulmo_ray {version('pulmo-ray')}.",
     ]

@@ -12,8 +12,9 @@ import jinja2
 import pandas as pd
 
 from pulmo_ray.base.manifest import Output
+from pulmo_ray.report.workbook import workbook
 
-PAGE = "report.html"
+PAGE, WORKBOOK = "report.html", "tables.xlsx"
 _SHOWN_ROWS = 400
 ATTENTION = "Attention is scaled to 0..1 within each case. It shows what the model weighed, not where disease is."
 
@@ -67,17 +68,27 @@ def _cell(value: Any) -> str:
 
 def page_files(figures: Iterable[str] = ()) -> list[str]:
     """The paths that `write_page` writes for a page with these figures."""
-    return [PAGE, *(f"figures/{name}.svg" for name in figures)]
+    return [PAGE, WORKBOOK, *(f"figures/{name}.svg" for name in figures)]
 
 
 def write_page(output: Output, title: str, lead: list[str], notes: list[str], sections: list[Section]) -> str:
-    """Write report.html and its figures, and return the page's path."""
+    """Write report.html with its figures and workbook, and return the page's path.
+
+    The first screen has the `lead`, and then the `notes`: what a reader should be wary of.
+    """
     for section in sections:
         for picture in section.pictures:
             if isinstance(picture, Picture) and picture.kind == "svg+xml":
                 output.write(f"figures/{picture.name}.svg", picture.data)
+    tables, part = [], ""
+    for section in sections:
+        part = section.title if section.level == 2 else part
+        if section.table is not None:
+            tables.append((section.title if section.level == 2 else f"{section.title} ({part})", section.table))
+    if tables:
+        output.write(WORKBOOK, workbook(tables))
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["cell"] = _cell
     template = environment.from_string(files("pulmo_ray.report").joinpath("page.html").read_text("utf-8"))
     facts = {"title": title, "lead": lead, "notes": notes, "shown": _SHOWN_ROWS, "version": version("pulmo-ray")}
-    return output.write(PAGE, template.render(sections=sections, **facts).encode())
+    return output.write(PAGE, template.render(sections=sections, has_tables=bool(tables), **facts).encode())

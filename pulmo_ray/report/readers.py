@@ -1,6 +1,7 @@
 """The sections of a reader study's page."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import pandas as pd
 
@@ -8,9 +9,11 @@ from pulmo_ray.report import figures
 from pulmo_ray.report.evaluation import with_intervals
 from pulmo_ray.report.page import Picture, Section, p_text
 from pulmo_ray.stats.readers.analysis import FAILURES, OUTCOMES
+from pulmo_ray.stats.readers.points import Curves
 from pulmo_ray.stats.readers.reads import CONDITIONS
 from pulmo_ray.stats.scores import ALL
 
+MAX_POINT_FIGURES = 12
 _TWO_WAY = ["estimate", "two_way_low", "two_way_high"]
 _INTERVALS = (
     "The two-way interval treats both readers and cases as random, and so speaks of new readers on new cases. The GEE "
@@ -70,3 +73,12 @@ def reader_sections(results: pd.DataFrame) -> Iterator[Section]:
             "accuracy loss and both failed. Strict harm is a right diagnosis given up for the model's wrong one."
         )
         yield Section("Outcome classes", text, _shown(rows), [Picture("outcomes", "All tasks and readers.", drawn)])
+
+
+def points_section(points: pd.DataFrame, curves: Curves) -> Section:
+    pictures = []
+    for number, ((task, name), own) in enumerate(islice(points.groupby(["task", "class"]), MAX_POINT_FIGURES), 1):
+        caption = f"{name} against the rest" + ("." if task == ALL else f", in {task}.")
+        pictures.append(Picture(f"readers_{number}", caption, figures.readers(own, curves.get((task, name)))))
+    text = "A grey line joins one reader's two conditions. reader_points.csv has every point, with its intervals."
+    return Section("Sensitivity and specificity", text, pictures=pictures)

@@ -30,18 +30,21 @@ class StudyPage:
         self,
         task: str,
         cohort: str,
+        brief: list[str],
         lead: list[str],
         notes: list[str],
         metrics: pd.DataFrame,
         sections: list[Section],
         methods: str,
     ) -> None:
+        self.lead.append("\n".join([f"{task}, cross-validated on {cohort}", *brief]))
         self._add(task, cohort, "\n".join(lead), notes, metrics, sections)
         self.methods.append(f"{task}: {methods}")
 
     def add_external(
         self, task: str, cohort: str, lead: str, notes: list[str], metrics: pd.DataFrame, sections: list[Section]
     ) -> None:
+        self.lead.append(f"{task}, on the external cohort {cohort}\n{lead}")
         self._add(
             task, cohort, f"{lead}\nThis cohort is external: no model was trained on it.", notes, metrics, sections
         )
@@ -50,7 +53,6 @@ class StudyPage:
     def _add(
         self, task: str, cohort: str, lead: str, notes: list[str], metrics: pd.DataFrame, sections: list[Section]
     ) -> None:
-        self.lead.append(f"{task} on {cohort}: {lead}")
         self.notes += [f"{task} on {cohort}: {note}" for note in notes]
         score = metrics[(metrics["group"] == ALL) & (metrics["class"] == OVERALL)].head(1)
         self._scores.append(score.assign(task=task, cohort=cohort))

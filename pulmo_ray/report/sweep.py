@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from pulmo_ray.base.errors import format_list, pluralize
 from pulmo_ray.report import figures
 from pulmo_ray.report.evaluation import with_intervals
 from pulmo_ray.report.page import Picture, Section, p_text
@@ -11,20 +12,47 @@ from pulmo_ray.stats.metrics import metric_name
 from pulmo_ray.stats.scores import overall_rows
 
 _SHOWN_UNMATCHED = 20
+_ROLE_VERBS = {"train": "train", "val": "validate", "test": "test"}
 
 
-def cohort_section(samples: pd.DataFrame, unmatched: pd.DataFrame) -> Section:
-    rows = {
-        name: (part["patient_id"].nunique(), len(part), sum(map(len, part["slides"])))
-        for name, part in [*samples.groupby("stratum"), ("all together", samples)]
+def flow_section(
+    samples: pd.DataFrame, splits: pd.DataFrame, unmatched: pd.DataFrame, stored: int, listed: int
+) -> Section:
+    """Follow the `stored` slides to the tested patients. The table had `listed` rows."""
+    used, tested = (
+        sum(map(len, samples["slides"])),
+        samples.loc[splits.loc[splits["role"] == "test", "sample"].unique()],
+    )
+    patients = splits.join(samples["patient_id"], on="sample").groupby(["role", "fold"])["patient_id"].nunique()
+    roles = ", ".join(f"{patients[role].mean():,.0f} to {verb}" for role, verb in _ROLE_VERBS.items())
+    left_out = {
+        "slides without a usable row": stored - used,
+        "ids in the table without a slide": int((unmatched["problem"] == "no such slide").sum()),
     }
-    table = pd.DataFrame(rows, ["patients", "bags", "slides"]).T.rename_axis("outcome").reset_index()
-    left_out = "; ".join(
-        f"{problem}: {', '.join(part['id'].head(_SHOWN_UNMATCHED))}{(', ...' if len(part) > _SHOWN_UNMATCHED else '')}"
-        for problem, part in unmatched.groupby("problem")
+
+    def cohort(rows: pd.DataFrame) -> str:
+        return f"{pluralize(len(rows), 'bag')} of {pluralize(rows['patient_id'].nunique(), 'patient')}"
+
+    steps = [
+        (f"{pluralize(stored, 'slide')} with features;\n{pluralize(listed, 'row')} in the table", ""),
+        (
+            f"{pluralize(used, 'slide')} with an outcome:\n{cohort(samples)}",
+            "\n".join(f"Left out, {reason}: {count:,}" for reason, count in left_out.items() if count > 0),
+        ),
+        (f"{pluralize(splits['fold'].nunique(), 'fold')}, by patient. In each, about\n{roles}", ""),
+        (f"Tested on a model that had not seen them:\n{cohort(tested)}", ""),
+    ]
+    names = "; ".join(
+        f"{problem}: {format_list(part['id'], _SHOWN_UNMATCHED)}" for problem, part in unmatched.groupby("problem")
     )
     text = "A bag is the slides that get one prediction."
-    return Section("Patients", text + (f" Left out, as in unmatched.csv, with {left_out}." if left_out else ""), table)
+    if names:
+        text += f" Left out, as in unmatched.csv, with {names}."
+    return Section(
+        "Flow of patients and slides",
+        text,
+        pictures=[Picture("flow", "From the store to the test.", figures.flow(steps))],
+    )
 
 
 def _marks(p: float, difference: float) -> str:

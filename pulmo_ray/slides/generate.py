@@ -80,5 +80,7 @@ def generate_cohort(folder: str, patients: int, tiles: int, mpp: float = 0.5, se
         write_svs(buffer, paint_slide(rng, round(tiles * rng.uniform(0.8, 1.2)), kind, mpp), mpp)
         storage.write(storage.join(folder, "slides", f"{slide_id}.svs"), buffer.getvalue())
         clinical = {"site": "AB"[patient // 2 % 2], "age": int(rng.normal(62 + 5 * (patient % 2), 9))}
+        # A faint outcome: it goes with the pattern in three patients of four.
+        clinical["mutation"] = "mutant" if (rng.random() < 0.75) == (kind == "glandular") else "wild type"
         rows.append({"slide_id": slide_id, "patient_id": f"{prefix}{patient:03d}", "pattern": kind} | clinical)
     storage.write(storage.join(folder, "labels.csv"), as_csv(pd.DataFrame(rows)))

@@ -26,7 +26,7 @@ def roc_curves(found: Classified) -> pd.DataFrame:
     tables = []
     for name, truth, score in _per_class(found):
         if len(folds) == 1:
-            thresholds, alarms, hits = _roc(truth, score)
+            thresholds, alarms, hits = roc_points(truth, score)
         else:
             thresholds, (alarms, hits) = np.nan, _mean_roc([(truth[rows], score[rows]) for rows in folds])
         tables.append({"class": name, "threshold": thresholds, "sensitivity": hits, "specificity": 1 - alarms})
@@ -37,7 +37,7 @@ def _thinned(values: np.ndarray) -> np.ndarray:
     return values[np.linspace(0, len(values) - 1, min(len(values), _ROC_POINTS)).round().astype(int)]
 
 
-def _roc(truth: np.ndarray, score: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+def roc_points(truth: np.ndarray, score: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
     """Return thresholds, false and true positive rates: at every distinct score, or at 2,000 of them."""
     thresholds = np.r_[np.inf, _thinned(np.unique(score)[::-1])]
     alarms, hits = (ratio(_at_least(score[rows], thresholds), rows.sum()) for rows in (~truth, truth))
@@ -49,7 +49,7 @@ def _mean_roc(folds: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, n
     folds = [(truth, score) for truth, score in folds if truth.any() and not truth.all()]
     if not folds:
         return np.full(1, np.nan), np.full(1, np.nan)
-    curves = [_roc(truth, score)[1:] for truth, score in folds]
+    curves = [roc_points(truth, score)[1:] for truth, score in folds]
     alarms = np.repeat(_thinned(np.unique(np.concatenate([own for own, _ in curves]).round(12))), 2)
     # A curve may rise straight up, so each is read just before and just after every point.
     beside = alarms + np.tile([-1e-10, 1e-10], len(alarms) // 2)

@@ -42,7 +42,9 @@ def smoothed_youden(is_class: np.ndarray, probability: np.ndarray) -> float:
 
 def ensemble_rule(folds: Sequence[DecisionRule]) -> DecisionRule:
     thresholds = {name: float(np.mean([rule.thresholds[name] for rule in folds])) for name in folds[0].thresholds}
-    return DecisionRule(thresholds=thresholds, risk_offset=float(np.mean([rule.risk_offset for rule in folds])))
+    names = ("risk_offset", "log_hazard", "risk_slope")
+    means = {name: float(np.mean([getattr(rule, name) for rule in folds])) for name in names}
+    return DecisionRule(thresholds=thresholds, horizon=folds[0].horizon, **means)
 
 
 def fit_triage(validation: Classified, ppv: float) -> dict[str, float]:

@@ -8,14 +8,26 @@ import numpy as np
 from pulmo_ray.stats.predictions import OVERALL, Classified, Survival
 
 RATES = ("sensitivity", "specificity", "ppv", "npv")
-CLASS_METRICS = ("auc", "accuracy", *RATES, "f1", "brier")
+CLASS_METRICS = ("auc", "accuracy", *RATES, "f1", "brier", "auprc")
 # These are not shares of rows, and may vary far less than a share would.
 CORRELATIONS = ("kappa", "spearman", "concordance")
 UNBOUNDED = ("mae", "r2")
 SMOOTH = ("brier", "fleiss_kappa", *CORRELATIONS, *UNBOUNDED)
-_NAMES = {"auc": "AUC", "ppv": "PPV", "npv": "NPV", "f1": "F1", "c_index": "C-index", "mae": "MAE", "r2": "R²"}
+_NAMES = {
+    **{name: name.upper() for name in ("auc", "auprc", "ppv", "npv", "f1", "mae")},
+    "c_index": "C-index",
+    "r2": "R²",
+    "observed_expected": "Observed / expected",
+    "hazard_ratio": "Hazard ratio, high against low risk",
+    "hazard_ratio_adjusted": "Hazard ratio, high against low risk, adjusted",
+    "hazard_ratio_per_sd": "Hazard ratio per SD of risk",
+    "hazard_ratio_per_sd_adjusted": "Hazard ratio per SD of risk, adjusted",
+    "time_auc": "AUC at the horizon",
+}
 WHY_UNDEFINED = {
     "auc": "needs cases of the class and of another, in one fold",
+    "auprc": "no case is of the class",
+    "time_auc": "needs an event by the horizon, and a patient followed beyond it, in one fold",
     "sensitivity": "no case is of the class",
     "specificity": "every case is of the class",
     "ppv": "no case is called as the class",
@@ -75,6 +87,7 @@ class Ranking:
         self.scores = score[self.positives]
         self._below = np.searchsorted(rank[self.negatives], rank[self.positives], "left")
         self._up_to = np.searchsorted(rank[self.negatives], rank[self.positives], "right")
+        self._tied_from = np.searchsorted(rank[self.positives], rank[self.positives])
         # For each fold that has positives: where they start, and where its negatives start and stop.
         folds, self._firsts = np.unique(fold[self.positives], return_index=True)
         self._starts = np.searchsorted(fold[self.negatives], folds, "left")
@@ -88,6 +101,15 @@ class Ranking:
         doubled -= 2 * (by_fold * negatives[self._starts]).sum(axis=0)
         pairs = (by_fold * (negatives[self._stops] - negatives[self._starts])).sum(axis=0)
         return ratio(doubled, 2 * pairs), pairs
+
+    def average_precision(self, weights: np.ndarray) -> np.ndarray:
+        """Return the mean [R], over the positives, of the PPV within their fold from their own score up."""
+        own = weights[self.positives]
+        positives, negatives = running(own), running(weights[self.negatives])
+        lengths = np.diff(np.r_[self._firsts, len(self.positives)])
+        true = positives[np.repeat(self._firsts + lengths, lengths)] - positives[self._tied_from]
+        false = negatives[np.repeat(self._stops, lengths)] - negatives[self._below]
+        return ratio((own * true / np.maximum(true + false, 1e-300)).sum(axis=0), positives[-1])
 
     def youden(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The highest threshold with the best sensitivity + specificity, and its true and false positives.
@@ -126,7 +148,7 @@ class ClassMetrics:
         self._called = (
             None if calls is None else np.concatenate([truth & calls, ~truth & calls], axis=1).T.astype(float)
         )
-        ranked = calls is None or "auc" in metrics
+        ranked = calls is None or "auc" in metrics or "auprc" in metrics
         self._rankings = rankings_of(found.pooled() if calls is None else found) if ranked else []
         self._whole = self._per_class(np.ones((len(found), 1)))[0]
 
@@ -151,6 +173,8 @@ class ClassMetrics:
         if "auc" in self._metrics:
             auc, pairs = np.stack([ranking.auc(weights) for ranking in self._rankings], axis=1)
             found["auc"] = auc, np.minimum(auc_size(auc, positives, total - positives), pairs)
+        if "auprc" in self._metrics:
+            found["auprc"] = np.stack([ranking.average_precision(weights) for ranking in self._rankings]), positives
         if "brier" in self._metrics:
             found["brier"] = ratio(self._errors @ weights, total), total
         values, sizes = np.stack([found[name] for name in self._metrics], axis=1)
@@ -243,4 +267,4 @@ def point(statistic: Statistic, rows: int) -> np.ndarray:
 
 
 def metric_name(metric: str) -> str:
-    return _NAMES.get(metric, metric.capitalize())
+    return _NAMES.get(metric, metric.replace("_", " ").capitalize())

@@ -134,17 +134,25 @@ class Measured(Predictions):
 
 @dataclass(frozen=True)
 class Survival(Predictions):
-    """A higher `risk` predicts an earlier event. `call` [N] is whether the model's decision rule gave high risk."""
+    """A higher `risk` predicts an earlier event. `call` [N] is whether the model's decision rule gave high risk.
+
+    `probability` [N] is that of an event by the time `horizon`. Hazard ratios are adjusted for any `covariates` [N, D].
+    """
 
     time: np.ndarray
     event: np.ndarray
     risk: np.ndarray
     call: np.ndarray | None = None
+    horizon: float | None = None
+    probability: np.ndarray | None = None
+    covariates: np.ndarray | None = None
 
     def frame(self) -> pd.DataFrame:
         table = super().frame().assign(time=self.time, event=self.event.astype(int), risk=self.risk)
         if self.call is not None:
             table["call"] = np.array(RISK_GROUPS, object)[self.call.astype(int)]
+        if self.probability is not None:
+            table = table.assign(horizon=self.horizon, event_probability=self.probability)
         return table
 
 

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtr
 
-from pulmo_ray.stats.predictions import RISK_GROUPS, Survival
-from pulmo_ray.stats.resampling import Z
+from pulmo_ray.stats.calibration import Estimate, undefined
+from pulmo_ray.stats.cox import hazard_ratio
+from pulmo_ray.stats.predictions import OVERALL, RISK_GROUPS, Survival
+from pulmo_ray.stats.resampling import Z, fold_allowance
 
 HAZARD_RATIO = ["hazard_ratio", "hazard_ratio_low", "hazard_ratio_high"]
-_NEWTON_STEPS = 50
 
 
 def risk_groups(found: Survival) -> pd.DataFrame:
@@ -29,29 +31,25 @@ def risk_groups(found: Survival) -> pd.DataFrame:
     return rows.assign(high=risks.rank() > (risks.transform("size") + 1) / 2)
 
 
-def hazard_ratio(patients: pd.DataFrame) -> tuple[float, float, float]:
-    """Cox's hazard ratio of high against low risk, with Efron's ties, and its 95% interval.
+def group_hazard_ratio(patients: pd.DataFrame, allowance: float = 1.0) -> tuple[float, float, float]:
+    return hazard_ratio(patients, patients["high"].to_numpy(), allowance=allowance)
 
-    It is NaN unless each group has an event while the other is still followed.
-    """
-    times, moment = np.unique(patients["time"], return_inverse=True)
-    high, event = patients["high"].to_numpy(bool), patients["event"].to_numpy(bool)
-    leaving = np.array([np.bincount(moment[side], minlength=len(times)) for side in (~high, high)])
-    events = np.array([np.bincount(moment[side & event], minlength=len(times)) for side in (~high, high)])
-    at_risk, tied = leaving[:, ::-1].cumsum(axis=1)[:, ::-1], events.sum(axis=0)
-    if not (events * at_risk[::-1]).any(axis=1).all():
-        return np.nan, np.nan, np.nan
-    # One term for each event. Of the events that tie, a growing share has left the risk set.
-    at = np.repeat(np.arange(len(times)), tied)
-    gone = (np.arange(len(at)) - (tied.cumsum() - tied)[at]) / tied[at]
-    low_risk, high_risk = at_risk[:, at] - gone * events[:, at]
-    coefficient = 0.0
-    for _ in range(_NEWTON_STEPS):
-        share = high_risk * np.exp(coefficient) / (low_risk + high_risk * np.exp(coefficient))
-        information = (share * (1 - share)).sum()
-        coefficient += np.clip((events[1].sum() - share.sum()) / information, -1, 1)
-    value, low, upper = np.exp(coefficient + Z / np.sqrt(information) * np.array([0, -1, 1]))
-    return value, low, upper
+
+def hazard_ratios(found: Survival, allowance: float) -> list[Estimate]:
+    """Estimate the hazard ratio of the risk groups, and that of one SD of risk within a fold; and both adjusted."""
+    patients, rows = risk_groups(found), []
+    risks = patients.groupby("fold")["risk"]
+    standard = ((patients["risk"] - risks.transform("mean")) / risks.transform("std")).fillna(0).to_numpy()
+    terms = {
+        "hazard_ratio": (patients["high"].to_numpy(), None),
+        "hazard_ratio_per_sd": (standard, patients["fold"].to_numpy()),
+    }
+    adjustments = {"": None} if found.covariates is None else {"": None, "_adjusted": found.covariates[patients.index]}
+    for suffix, covariates in adjustments.items():
+        for name, (term, strata) in terms.items():
+            row = Estimate(name + suffix, OVERALL, *hazard_ratio(patients, term, covariates, strata, allowance))
+            rows.append(undefined(row.metric, OVERALL, "too few events to tell") if np.isnan(row.value) else row)
+    return rows
 
 
 def hazard_ratio_text(value: float, low: float, high: float) -> str:
@@ -72,11 +70,12 @@ def risk_groups_text(found: Survival) -> str:
     patients = risk_groups(found)
     how = "are above the median risk" if found.call is None else "are called high risk"
     return (
-        f"{patients['high'].sum():,} of {len(patients):,} patients {how}. {hazard_ratio_text(*hazard_ratio(patients))}"
+        f"{patients['high'].sum():,} of {len(patients):,} patients {how}. "
+        f"{hazard_ratio_text(*group_hazard_ratio(patients, fold_allowance(found.folds)))}"
     )
 
 
-def _kaplan_meier(time: np.ndarray, event: np.ndarray) -> pd.DataFrame:
+def survival_curve(time: np.ndarray, event: np.ndarray) -> pd.DataFrame:
     """With Greenwood's interval on the log-log scale, which has none while the curve is at 0 or 1."""
     from scipy import stats  # It takes a second to import.
 
@@ -94,19 +93,19 @@ def _kaplan_meier(time: np.ndarray, event: np.ndarray) -> pd.DataFrame:
 
 def _median(time: pd.Series, event: pd.Series) -> float:
     """NaN where the curve never falls to a half."""
-    curve = _kaplan_meier(time.to_numpy(), event.to_numpy())
+    curve = survival_curve(time.to_numpy(), event.to_numpy())
     return float(curve["time"][curve["survival"] <= 0.5 + 1e-12].min())
 
 
 def kaplan_meier(patients: pd.DataFrame) -> pd.DataFrame:
     curves = {
-        RISK_GROUPS[int(high)]: _kaplan_meier(rows["time"].to_numpy(), rows["event"].to_numpy())
+        RISK_GROUPS[int(high)]: survival_curve(rows["time"].to_numpy(), rows["event"].to_numpy())
         for high, rows in patients.groupby("high")
     }
     return pd.concat(curves, names=["risk_group"]).reset_index("risk_group").reset_index(drop=True)
 
 
-def follow_up(rows: pd.DataFrame) -> pd.DataFrame:
+def follow_up(rows: pd.DataFrame, allowance: float = 1.0) -> pd.DataFrame:
     """One row. `median_follow_up` is by reverse Kaplan-Meier; `median_time` and its quartiles are plain."""
     quartiles = rows["time"].quantile([0.5, 0.25, 0.75])
     summary: dict[str, Any] = {"patients": len(rows), "events": rows["event"].sum()}
@@ -115,18 +114,18 @@ def follow_up(rows: pd.DataFrame) -> pd.DataFrame:
     groups = [rows[~rows["high"]], rows[rows["high"]]]
     for name, group in zip(["median_survival_low", "median_survival_high"], groups, strict=True):
         summary[name] = _median(group["time"], group["event"]) if len(group) else np.nan
-    summary |= dict(zip(HAZARD_RATIO, hazard_ratio(rows), strict=True))
+    summary |= dict(zip(HAZARD_RATIO, group_hazard_ratio(rows, allowance), strict=True))
     statistic = p = np.nan
     if all(map(len, groups)) and summary["events"]:
         with np.errstate(divide="ignore", invalid="ignore"):
-            statistic, p = _log_rank(groups[1], groups[0])
+            statistic = _log_rank(groups[1], groups[0]) / np.sqrt(allowance)
+        p = 2 * ndtr(-abs(statistic))
     note = "" if np.isfinite(p) else "No log-rank test: it needs events while both risk groups are followed"
     return pd.DataFrame([summary | {"logrank_chi2": statistic**2, "logrank_p": p, "note": note}])
 
 
-def _log_rank(*groups: pd.DataFrame) -> tuple[float, float]:
+def _log_rank(*groups: pd.DataFrame) -> float:
     from scipy import stats
 
     samples = [stats.CensoredData.right_censored(g["time"].to_numpy(), g["event"].to_numpy() == 0) for g in groups]
-    result = stats.logrank(*samples)
-    return result.statistic, result.pvalue
+    return stats.logrank(*samples).statistic

@@ -14,13 +14,13 @@ from pulmo_ray.base.records import DecisionRule
 from pulmo_ray.base.spelling import codes_of, fold_spelling
 from pulmo_ray.base.tables import Table, stated_codes
 from pulmo_ray.config.cohort import LabelOptions
-from pulmo_ray.config.options import Options
 from pulmo_ray.config.stats import EvaluateConfig
 from pulmo_ray.config.train import TaskOptions
 from pulmo_ray.stats import curves, operating
+from pulmo_ray.stats.calibration import Estimate, calibration_metrics
 from pulmo_ray.stats.decisions import fit_triage, likeliest_reaching, smoothed_youden, triage_calls
 from pulmo_ray.stats.delong import delong_variance, exchanged_auc
-from pulmo_ray.stats.metrics import CLASS_METRICS, ClassMetrics, Statistic, calls_of
+from pulmo_ray.stats.metrics import CLASS_METRICS, ClassMetrics, Statistic, calls_of, metric_name
 from pulmo_ray.stats.predictions import (
     MAX_CLASSES,
     OVERALL,
@@ -34,7 +34,17 @@ from pulmo_ray.stats.predictions import (
 from pulmo_ray.stats.resampling import Measure, Resampler
 from pulmo_ray.stats.scores import ALL, stack_groups
 from pulmo_ray.tasks.class_labels import read_classes
-from pulmo_ray.tasks.task import OWN_CALLS, Objective, RowIds, Tables, Task, count_patients, row_ids
+from pulmo_ray.tasks.task import (
+    FEW_EVENTS,
+    FEW_EVENTS_TEXT,
+    OWN_CALLS,
+    Objective,
+    RowIds,
+    Tables,
+    Task,
+    count_patients,
+    row_ids,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,6 +58,7 @@ class Classification(Task[Classified]):
     """Outputs are probabilities [N, C]. Of two classes, the positive one is called from a threshold."""
 
     kind = "classification"
+    family = "classes"
     record: ClassVar[type[Classified]] = Classified
     metrics: ClassVar[tuple[str, ...]] = CLASS_METRICS
     # The columns of the HiLA-MIL paper's tables, where PPV is precision and sensitivity is recall.
@@ -64,6 +75,7 @@ class Classification(Task[Classified]):
 
     @classmethod
     def of_samples(cls, samples: pd.DataFrame, config: TaskOptions) -> Self:
+        cls().require_options(config, config.labels)
         classes = cls._classes_of(set(samples["label"]), config)
         if not 2 <= len(classes) <= MAX_CLASSES:
             raise InputError(
@@ -83,9 +95,6 @@ class Classification(Task[Classified]):
     @classmethod
     def _usual_positive(cls, classes: tuple[str, ...]) -> str | None:
         return positive_class(classes, None)
-
-    def require_options(self, config: Options, where: str) -> None:
-        """All apply."""
 
     def adopt(self, samples: pd.DataFrame, where: str) -> pd.DataFrame:
         known = {name: self.classes[class_index(self.classes, name, where)] for name in samples["label"].unique()}
@@ -259,6 +268,7 @@ class Classification(Task[Classified]):
         truth, calls = found.truth.T, calls_of(found).T
         rests_on = {
             "auc": [truth, ~truth],
+            "auprc": [truth],
             "sensitivity": [truth],
             "specificity": [~truth],
             "ppv": [calls],
@@ -272,6 +282,15 @@ class Classification(Task[Classified]):
             rarest = min(by_class[by_class > 0], default=0)
             counts += [*by_class, rarest if found.positive_index is None else by_class[found.positive_index]]
         return np.array(counts)
+
+    def model_metrics(self, found: Classified, resampler: Resampler, allowance: float) -> list[Estimate]:
+        by_class = [
+            calibration_metrics(name, truth, probability, found.cluster, allowance)
+            for name, truth, probability in zip(found.classes, found.truth.T, found.probability.T, strict=True)
+        ]
+        if found.positive_index is not None:
+            by_class.append([row._replace(name=OVERALL) for row in by_class[found.positive_index]])
+        return [row for rows in zip(*by_class, strict=True) for row in rows]
 
     def exchange_measure(self, a: Classified, b: Classified, metric: str, fold: np.ndarray) -> Measure:
         a, b = replace(a, call=a.called), replace(b, call=b.called)
@@ -300,6 +319,7 @@ class Classification(Task[Classified]):
         return names
 
     def as_evaluated(self, found: Classified, config: EvaluateConfig, notes: list[str]) -> tuple[Classified, str]:
+        self.require_options(config, config.predictions)
         found = replace(found, positive=positive_class(self.classes, config.positive or self.positive))
         if (given := _given_thresholds(found, config)) and len(self.classes) == 2:
             [(index, threshold)] = given.items()
@@ -346,6 +366,19 @@ class Classification(Task[Classified]):
 
         sensitivity, specificity = rate(found.label == positive), rate(found.label != positive)
         return f"Calling {self.classes[positive]}: sensitivity {sensitivity}, specificity {specificity}."
+
+    def cautions(self, found: Classified, overall: pd.DataFrame) -> Iterator[str]:
+        counts = {name: count_patients(found, rows) for name, rows in zip(found.classes, found.truth.T, strict=True)}
+        if counts[rarest := min(counts, key=counts.__getitem__)] < FEW_EVENTS:
+            yield f"The rarest class, {rarest}, has {pluralize(counts[rarest], 'patient')}. {FEW_EVENTS_TEXT}"
+        for metric, ideal in {"calibration_slope": 1, "calibration_intercept": 0}.items():
+            if metric in overall.index and (overall.at[metric, "low"] > ideal or overall.at[metric, "high"] < ideal):
+                value = f"{metric_name(metric).lower()} is {overall.at[metric, 'value']:.2f}, not {ideal}"
+                yield f"The probabilities should not be taken at face value: the {value}."
+
+    def worst_cases(self, found: Classified, count: int) -> np.ndarray:
+        wrong = np.flatnonzero(found.called != found.label)
+        return wrong[np.argsort(found.probability[wrong, found.label[wrong]], kind="stable")[:count]]
 
     def methods_text(self) -> str:
         if len(self.classes) > 2:

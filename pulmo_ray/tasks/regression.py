@@ -172,6 +172,9 @@ class Regression(Task[Measured]):
         text = f"Mean absolute error {mae:.3g}, where always saying the median gives {guess:.3g}."
         return text if np.isnan(r2) else f"{text} R² {r2:.3f}."
 
+    def worst_cases(self, found: Measured, count: int) -> np.ndarray:
+        return np.argsort(-np.abs(found.prediction - found.label), kind="stable")[:count]
+
     def telling_cases(self, found: Measured, count: int) -> Iterator[tuple[int, str]]:
         """The highest predictions, and the largest errors."""
         picks = {"High": -found.prediction, "Far off": -np.abs(found.prediction - found.label)}

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import optimize, special
 
 from pulmo_ray.base.errors import InputError, pluralize
 from pulmo_ray.base.records import DecisionRule
@@ -14,13 +14,26 @@ from pulmo_ray.base.spelling import codes_of
 from pulmo_ray.base.tables import Table, stated_codes
 from pulmo_ray.config.cohort import LabelOptions
 from pulmo_ray.config.stats import EvaluateConfig
-from pulmo_ray.stats.metrics import Concordance, Statistic
-from pulmo_ray.stats.predictions import RISK_GROUPS, Survival
-from pulmo_ray.stats.resampling import Resampler
+from pulmo_ray.config.train import TaskOptions
+from pulmo_ray.stats.calibration import Estimate, undefined
+from pulmo_ray.stats.horizon import TimeAuc, horizon_calibration, observed_expected
+from pulmo_ray.stats.metrics import WHY_UNDEFINED, Concordance, Statistic
+from pulmo_ray.stats.predictions import OVERALL, RISK_GROUPS, Survival
+from pulmo_ray.stats.resampling import Resampler, estimate, fold_allowance
 from pulmo_ray.stats.scores import ALL, stack_groups
-from pulmo_ray.stats.survival import follow_up, kaplan_meier, risk_groups, risk_groups_text
+from pulmo_ray.stats.survival import follow_up, hazard_ratios, kaplan_meier, risk_groups, risk_groups_text
 from pulmo_ray.tasks.follow_up import read_survival
-from pulmo_ray.tasks.task import OWN_CALLS, Objective, RowIds, Tables, Task, count_patients, row_ids
+from pulmo_ray.tasks.task import (
+    FEW_EVENTS,
+    FEW_EVENTS_TEXT,
+    OWN_CALLS,
+    Objective,
+    RowIds,
+    Tables,
+    Task,
+    count_patients,
+    row_ids,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,7 +45,7 @@ BINS = 4
 class TimeToEvent(Task[Survival]):
     """Logits are the hazards of four spans of time. The output is a risk [N]: minus the sum of the survival curve."""
 
-    kind = "survival"
+    kind = family = "survival"
     record = Survival
     option = "time"
     columns = ("time", "event")
@@ -40,7 +53,7 @@ class TimeToEvent(Task[Survival]):
     scored_roles = ("val", "test", "train")
     metrics = main_metrics = ("c_index",)
     headline = rank_metric = "c_index"
-    figures = ("kaplan_meier",)
+    figures = ("kaplan_meier", "horizon")
     loss_name = "a likelihood of four time bins"
 
     # Labels
@@ -48,6 +61,14 @@ class TimeToEvent(Task[Survival]):
     @classmethod
     def read_outcomes(cls, table: Table, options: LabelOptions, notes: list[str], is_external: bool) -> pd.DataFrame:
         return read_survival(table, options, notes)
+
+    @classmethod
+    def of_samples(cls, samples: pd.DataFrame, config: TaskOptions) -> Self:
+        if config.horizon and config.horizon >= (longest := samples["time"].max()):
+            raise InputError(
+                f"--horizon {config.horizon:g}: no one is followed beyond {longest:g}. Give it in the table's unit."
+            )
+        return super().of_samples(samples, config)
 
     @classmethod
     def strata(cls, samples: pd.DataFrame) -> pd.Series:
@@ -124,9 +145,30 @@ class TimeToEvent(Task[Survival]):
         risks = validation.risk if training_outputs is None else np.r_[validation.risk, training_outputs]
         return DecisionRule(thresholds={"risk": 0.0}, risk_offset=float(np.median(risks)))
 
+    def with_horizon(self, rule: DecisionRule, held_out: Survival, horizon: float) -> DecisionRule:
+        """Fit a Cox model of the risk alone, with Breslow's baseline. A prior keeps its slope finite on few events."""
+        risk = held_out.risk - rule.risk_offset
+        spread = max(risk.std(), 1e-12)
+
+        def loss(per_sd: float) -> float:
+            return self.likelihood(held_out, per_sd * risk[:, None] / spread)[0] + per_sd**2 / 8
+
+        slope = optimize.minimize_scalar(loss, bounds=(0, 8), method="bounded").x / spread
+        order = np.argsort(held_out.time)
+        at_risk = np.exp(slope * risk[order])[::-1].cumsum()[::-1]
+        times = held_out.time[held_out.event & (held_out.time <= horizon)]
+        hazard = (1 / at_risk[np.searchsorted(held_out.time[order], times)]).sum() or 0.5 / at_risk[0]
+        return rule.model_copy(
+            update={"horizon": horizon, "log_hazard": float(np.log(hazard)), "risk_slope": float(slope)}
+        )
+
     def decide(self, found: Survival, rule: DecisionRule) -> Survival:
         risk, threshold = found.risk - rule.risk_offset, rule.thresholds.get("risk")
-        return replace(found, risk=risk, call=None if threshold is None else risk > threshold)
+        found = replace(found, risk=risk, call=None if threshold is None else risk > threshold)
+        if rule.horizon is None:
+            return found
+        hazard = np.exp((rule.log_hazard + rule.risk_slope * risk).clip(-700, 700))
+        return replace(found, horizon=rule.horizon, probability=-np.expm1(-hazard))
 
     @classmethod
     def thresholds_of_version_1(cls, thresholds: dict[str, float], folds: int) -> dict[str, float]:
@@ -156,7 +198,13 @@ class TimeToEvent(Task[Survival]):
         table.refuse(codes < 0, event, "write 1 for an event, and 0 for censored")
         calls = stated_codes(table, "call", RISK_GROUPS)
         risk = table.numbers(table.require("risk"))
-        return Survival(*ids, times, codes % 2 == 1, risk, None if calls is None else calls == 1)
+        found = Survival(*ids, times, codes % 2 == 1, risk, None if calls is None else calls == 1)
+        if not (column := table.find("event_probability")):
+            return found
+        probability, horizons = table.numbers(column), table.numbers(stated := table.require("horizon"))
+        table.refuse((probability < 0) | (probability > 1), column, "a probability lies between 0 and 1")
+        table.refuse((horizons != horizons[0]) | (horizons <= 0), stated, "every row must give the same time, above 0")
+        return replace(found, horizon=horizons[0], probability=probability)
 
     def prediction_table(self, found: Survival, rule: DecisionRule, has_triage: bool) -> pd.DataFrame:
         return found.frame().assign(call=None) if found.call is None else found.frame()
@@ -172,13 +220,35 @@ class TimeToEvent(Task[Survival]):
     def support(self, found: Survival, metrics: Sequence[str]) -> np.ndarray:
         return np.array([count_patients(found, found.event)])
 
+    def model_metrics(self, found: Survival, resampler: Resampler, allowance: float) -> list[Estimate]:
+        rows = hazard_ratios(found, allowance)
+        if found.horizon:
+            auc = estimate(TimeAuc(found, found.horizon), found.cluster, resampler, allowance)
+            row = Estimate("time_auc", OVERALL, auc.value[0], auc.low[0], auc.high[0], f"At time {found.horizon:g}")
+            rows.append(undefined(row.metric, OVERALL, WHY_UNDEFINED[row.metric]) if np.isnan(row.value) else row)
+        if found.probability is not None:
+            rows.append(observed_expected(found, allowance))
+        return rows
+
+    def with_covariates(self, found: Survival, design: np.ndarray) -> Survival:
+        return replace(found, covariates=design)
+
     # Report
 
+    def cautions(self, found: Survival, overall: pd.DataFrame) -> Iterator[str]:
+        if (events := count_patients(found, found.event)) < FEW_EVENTS:
+            yield f"Only {pluralize(events, 'patient')} had an event. {FEW_EVENTS_TEXT}"
+
     def table_names(self, config: EvaluateConfig) -> list[str]:
-        return ["survival", "kaplan_meier"]
+        return ["survival", "kaplan_meier", "horizon"]
 
     def as_evaluated(self, found: Survival, config: EvaluateConfig, notes: list[str]) -> tuple[Survival, str]:
         self.require_options(config, config.predictions)
+        if config.horizon and config.horizon != found.horizon:
+            notes.append(
+                f"The table has no event_probability for time {config.horizon:g}, so only observed shares are shown."
+            )
+            found = replace(found, horizon=config.horizon, probability=None)
         if found.call is not None:
             return found, OWN_CALLS
         return found, "The table has no calls, so high risk is above the median of these patients, within each fold."
@@ -188,8 +258,10 @@ class TimeToEvent(Task[Survival]):
     ) -> Tables:
         everyone = risk_groups(groups[ALL])
         patients = {name: everyone[everyone["patient_id"].isin(group.patient)] for name, group in groups.items()}
-        return {
-            "survival": stack_groups({name: follow_up(rows) for name, rows in patients.items()}),
+        allowance = fold_allowance(groups[ALL].folds)
+        at_horizon = {"horizon": horizon_calibration(groups[ALL], allowance)} if groups[ALL].horizon else {}
+        return at_horizon | {
+            "survival": stack_groups({name: follow_up(rows, allowance) for name, rows in patients.items()}),
             "kaplan_meier": stack_groups({name: kaplan_meier(rows) for name, rows in patients.items()}),
         }
 

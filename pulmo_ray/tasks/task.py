@@ -17,6 +17,7 @@ from pulmo_ray.config.cohort import LabelOptions
 from pulmo_ray.config.options import Options, flag
 from pulmo_ray.config.stats import EvaluateConfig
 from pulmo_ray.config.train import TaskOptions
+from pulmo_ray.stats.calibration import Estimate
 from pulmo_ray.stats.metrics import Statistic, metric_name, point
 from pulmo_ray.stats.predictions import P, Predictions, concatenate
 from pulmo_ray.stats.resampling import Measure, Resampler, exchanged
@@ -27,8 +28,13 @@ if TYPE_CHECKING:
 Tables = dict[str, pd.DataFrame]
 # The sample, patient and fold of each row.
 RowIds = tuple[np.ndarray, np.ndarray, np.ndarray]
+FEW_EVENTS = 100
+FEW_EVENTS_TEXT = f"With fewer than {FEW_EVENTS}, every figure here is rough."
 OWN_CALLS = "The calls are the model's own, from the call column."
-_OPTIONS_FOR_CLASSES = ("positive", "threshold", "thresholds_from", "refit_youden", "ppv", "npv")
+_WHOSE_OPTION = {
+    **dict.fromkeys(["positive", "threshold", "thresholds_from", "refit_youden", "ppv", "npv"], "classes"),
+    "horizon": "survival",
+}
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,8 @@ class Task(ABC, Generic[P]):
     # Its name in model.json, and the record of its predictions.
     kind: ClassVar[str]
     record: ClassVar[type[Predictions]]
+    # What a message calls the kinds that take the same options.
+    family: ClassVar[str] = "numbers"
     # The option that names its column, and its columns in a table of samples or predictions.
     option: ClassVar[str] = "target"
     columns: ClassVar[tuple[str, ...]] = ("label",)
@@ -101,9 +109,9 @@ class Task(ABC, Generic[P]):
 
     def require_options(self, config: Options, where: str) -> None:
         """Refuse the options that do not apply to this kind."""
-        for name in _OPTIONS_FOR_CLASSES:
-            if getattr(config, name, None):
-                raise InputError(f"{flag(name)} is for classes, and {where} is of {self.kind}.")
+        for name, owner in _WHOSE_OPTION.items():
+            if getattr(config, name, None) and owner != self.family:
+                raise InputError(f"{flag(name)} is for {owner}, and {where} is of {self.kind}.")
 
     def adopt(self, samples: pd.DataFrame, where: str) -> pd.DataFrame:
         """Spell another cohort's outcomes as this task does."""
@@ -190,6 +198,10 @@ class Task(ABC, Generic[P]):
     def with_triage(self, rule: DecisionRule, validation: P, ppv: float) -> DecisionRule:
         return rule
 
+    def with_horizon(self, rule: DecisionRule, held_out: P, horizon: float) -> DecisionRule:
+        """Add to a fold's rule how its outputs become the probability of an event by a time."""
+        return rule
+
     def decide(self, found: P, rule: DecisionRule) -> P:
         """Add the rule's calls to a model's raw outputs."""
         return found
@@ -249,9 +261,17 @@ class Task(ABC, Generic[P]):
     def support(self, found: P, metrics: Sequence[str]) -> np.ndarray:
         """For each key of the statistic, count the patients of the rarest kind that its variance rests on."""
 
+    def model_metrics(self, found: P, resampler: Resampler, allowance: float) -> list[Estimate]:
+        """Estimate what takes a fitted model, such as a calibration slope. Variances are multiplied by `allowance`."""
+        return []
+
+    def with_covariates(self, found: P, design: np.ndarray) -> P:
+        """Add the columns [N, D] that `model_metrics` adjust for."""
+        return found
+
     def exchange_measure(self, a: P, b: P, metric: str, fold: np.ndarray) -> Measure:
         """Make the function that gives a minus b, after exchanging the predictions of the rows of weight 0."""
-        if metric in (self.rank_metric, "c_index"):
+        if metric in (self.rank_metric, "c_index", "auprc"):
             a, b = self.ranked(a, fold), self.ranked(b, fold)
         return partial(exchanged, self.statistic(concatenate([a, b]), [metric]))
 
@@ -294,6 +314,14 @@ class Task(ABC, Generic[P]):
     @abstractmethod
     def calls_text(self, found: P) -> str:
         """Say how the calls fared, in a sentence or two."""
+
+    def cautions(self, found: P, overall: pd.DataFrame) -> Iterator[str]:
+        """Say what a reader should be wary of. `overall` has the whole cohort's metrics, by name."""
+        yield from ()
+
+    def worst_cases(self, found: P, count: int) -> np.ndarray:
+        """Pick the rows of the most confident errors."""
+        return np.zeros(0, int)
 
     def methods_text(self) -> str:
         """Say how a new model's calls are made."""

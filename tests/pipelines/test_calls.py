@@ -48,11 +48,28 @@ def test_every_table_scores_the_models_own_call_of_its_positive_class(root, pulm
     assert overall(tmp_path / "scores/metrics.csv")[["sensitivity", "specificity"]].tolist() == [1, 0]
 
 
-def test_a_folds_calls_do_not_depend_on_its_test_labels(root, pulmo, tmp_path):
-    before, labels = read_csv(root / "classes/predictions.csv").query("fold == 0"), read_csv(root / "old.csv")
+@pytest.mark.parametrize("aggregator", ["abmil", "auto"])
+def test_a_folds_calls_do_not_depend_on_its_test_labels(root, pulmo, tmp_path, aggregator):
+    read_csv(root / "classes/splits.csv").query("fold == 0").to_csv(tmp_path / "split.csv", index=False)
+    options = {"target": "label", "positive": "low", "aggregator": aggregator, "epochs": 3}
+    pulmo_ray.train(
+        root / "store", labels=root / "old.csv", splits=tmp_path / "split.csv", out=tmp_path / "a", **options
+    )
+    before, labels = read_csv(tmp_path / "a/predictions.csv"), read_csv(root / "old.csv")
     labels.loc[labels["slide_id"].isin(before["sample_id"]), "label"] = "high"
     labels.to_csv(tmp_path / "changed.csv", index=False)
-    flags = "--target", "label", "--positive", "low", "--epochs", 3, "--splits", root / "classes/splits.csv"
+    flags = (
+        "--target",
+        "label",
+        "--positive",
+        "low",
+        "--aggregator",
+        aggregator,
+        "--epochs",
+        3,
+        "--splits",
+        tmp_path / "split.csv",
+    )
     printed = pulmo(
         "train", root / "store", "--labels", tmp_path / "changed.csv", *flags, "--out", tmp_path / "run"
     ).out

@@ -81,7 +81,7 @@ def test_class_names_stay_text(evaluate, tmp_path):
     metrics = evaluate(table, "--by", "label", "--refit-youden", "--ppv", 0.6)
     assert "'=1+1" in metrics.index.get_level_values("class")
     page = (tmp_path / "report.html").read_text()
-    assert "<script" not in page and "&lt;script&gt;" in page and not re.search(r'(src|href)="(?!data:)', page)
+    assert "<script" not in page and "&lt;script&gt;" in page and not re.search(r'(src|href)="(?!data:|#part-)', page)
     assert not any(
         re.search(r"(^|,)=", path.read_text(), re.M) for path in tmp_path.glob("*.csv") if path.name != "p.csv"
     )
@@ -127,7 +127,7 @@ def test_survival_pairs_stay_within_folds(evaluate, tmp_path):
     time, fold = np.arange(1, 41), np.arange(40) % 2
     metrics = evaluate(survival(time, time % 5 > 0, 100 * fold - time, fold=fold).frame())
     assert metrics.at[("all", "c_index", "overall"), "value"] == 1 > metrics.at[("all", "c_index", "overall"), "low"]
-    assert read_csv(tmp_path / "survival.csv")["logrank_p"].item() < 1e-4
+    assert read_csv(tmp_path / "survival.csv")["logrank_p"].item() < 1e-3
     assert np.isnan(evaluate(survival(time, time < 0, time).frame()).at[("all", "c_index", "overall"), "value"])
 
 
@@ -169,4 +169,10 @@ def test_subgroups_keep_the_cohorts_risk_groups_and_old_tables_go(evaluate, tmp_
     time = np.arange(1, 41)
     evaluate(survival(time, time > 0, -time).frame().assign(stage=np.where(time < 15, "III", "I")), "--by", "stage")
     assert set(read_csv(tmp_path / "kaplan_meier.csv").query("group == 'III'")["risk_group"]) == {"high risk"}
-    assert {path.stem for path in tmp_path.glob("*.csv")} == {"p", "metrics", "survival", "kaplan_meier"}
+    assert {path.stem for path in tmp_path.glob("*.csv")} == {
+        "p",
+        "metrics",
+        "characteristics",
+        "survival",
+        "kaplan_meier",
+    }

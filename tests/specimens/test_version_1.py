@@ -50,7 +50,7 @@ def test_a_store_opens_with_every_tile(version_1):
 @pytest.mark.parametrize("name", ["binary", "grades"])
 def test_a_model_keeps_its_probabilities_and_calls(version_1, name):
     expected = read_csv(f"{name}-predicted/predictions.csv")
-    pulmo_ray.predict("imported", model=name, out="again", **NEW)
+    assert "are not marked" in pulmo_ray.predict("imported", model=name, out="again", **NEW).summary
     pd.testing.assert_frame_equal(read_csv("again/predictions.csv")[list(expected)], expected, atol=1e-6)
 
 
@@ -211,7 +211,12 @@ def test_the_other_commands_know_their_folders(version_1):
     assert len(pulmo_ray.compare(["sweep/predictions.csv", "binary/predictions.csv"], out="comparison").table)
     assert not pulmo_ray.export_features("study/stores/hospital_b", out="exported").failures
     pulmo_ray.evaluate("survival/predictions.csv", resamples=100, out="evaluation")
-    assert {path.stem for path in Path("evaluation").glob("*.csv")} == {"metrics", "survival", "kaplan_meier"}
+    assert {path.stem for path in Path("evaluation").glob("*.csv")} == {
+        "metrics",
+        "characteristics",
+        "survival",
+        "kaplan_meier",
+    }
     assert [path.name for path in Path("evaluation/figures").iterdir()] == ["kaplan_meier.svg"]
 
 

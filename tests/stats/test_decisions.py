@@ -12,9 +12,9 @@ from scipy.stats import binom
 from statsmodels.duration.hazard_regression import PHReg
 
 from pulmo_ray.base.records import DecisionRule
+from pulmo_ray.stats.cox import hazard_ratio
 from pulmo_ray.stats.decisions import ensemble_rule, fit_triage, smoothed_youden, triage_calls
 from pulmo_ray.stats.predictions import concatenate, positive_class
-from pulmo_ray.stats.survival import hazard_ratio
 from pulmo_ray.tasks.registry import task_of
 from tests.support import classified, survival
 
@@ -117,5 +117,5 @@ def test_the_hazard_ratio_is_that_of_statsmodels(seed):
     high, event = np.arange(60) % 2 == 1, rng.random(60) < 0.7
     time = np.ceil(5 * rng.exponential(1 + high))
     fit = PHReg(time, high[:, None] * 1.0, status=event, ties="efron").fit()
-    ours = hazard_ratio(pd.DataFrame({"time": time, "event": event, "high": high}))
+    ours = hazard_ratio(pd.DataFrame({"time": time, "event": event}), high)
     np.testing.assert_allclose(ours, np.exp([fit.params[0], *fit.conf_int()[0]]), rtol=1e-5)

@@ -38,7 +38,8 @@ def by_sklearn(label, probability):
         )
         auc = sk.roc_auc_score(truth, probability[:, c]) if 0 < truth.mean() < 1 else np.nan
         brier = sk.mean_squared_error(truth, probability[:, c])
-        rows.append([auc, sk.accuracy_score(truth, called), recall[0], recall[1], ppv[0], ppv[1], f1[0], brier])
+        auprc = sk.average_precision_score(truth, probability[:, c]) if truth.any() else np.nan
+        rows.append([auc, sk.accuracy_score(truth, called), recall[0], recall[1], ppv[0], ppv[1], f1[0], brier, auprc])
     table = pd.DataFrame(rows)
     overall = table.mean()
     overall[1] = sk.accuracy_score(label, call)

@@ -17,7 +17,7 @@ from pulmo_ray.base.outcome import Outcome, say
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.inference.cache import PredictionCache
 from pulmo_ray.inference.models import TrainedModel
-from pulmo_ray.inference.results import prediction_table, write_predictions
+from pulmo_ray.inference.results import describe_row, prediction_table, write_predictions
 from pulmo_ray.inference.samples import single_slides
 from pulmo_ray.inference.scoring import Scorer, passed_on
 from pulmo_ray.pipelines.predict.from_slides import FromSlides
@@ -112,7 +112,7 @@ class _Watcher:
         for name, model in cache.models.items():
             rows = prediction_table(model, samples[name][samples[name]["sample_id"].isin(fresh)], cache)
             for row in rows.to_dict("records"):
-                print(": ".join(filter(None, [row["sample_id"], name, model.task.describe_row(row)])), flush=True)
+                print(": ".join(filter(None, [row["sample_id"], name, describe_row(model, row)])), flush=True)
         for name in names:
             reasons = {s.entries[name].reason for s in cache.indexes.values() if name not in s.files}
             for reason in filter(None, [*reasons, cache.failures.get(name)]):

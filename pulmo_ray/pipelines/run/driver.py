@@ -13,8 +13,10 @@ from pulmo_ray.base.errors import InputError, format_list, pluralize
 from pulmo_ray.base.manifest import Output, output_folder
 from pulmo_ray.base.outcome import Outcome, say, summary
 from pulmo_ray.cohort.findings import LabelCheck
+from pulmo_ray.cohort.labels import read_clinical
 from pulmo_ray.config.study import RunConfig
 from pulmo_ray.config.train import SweepConfig
+from pulmo_ray.crossval.reporting import NOT_EXTERNAL
 from pulmo_ray.encoders.resolve import resolve_encoders
 from pulmo_ray.evaluation.evaluation import evaluate_predictions, figure_names
 from pulmo_ray.evaluation.panel import panel_section, panel_table
@@ -71,7 +73,9 @@ def _result_files(study: Study, found: StudyPlan) -> list[str]:
     figures = []
     for name, task in study.tasks.items():
         kind = found.cohorts[name].task
-        figures += [f"{name}/{study.development}/{figure}" for figure in ["grid", *figure_names(kind, task.sweep.by)]]
+        figures += [
+            f"{name}/{study.development}/{figure}" for figure in ["grid", "flow", *figure_names(kind, task.sweep.by)]
+        ]
         for cohort, (_, by) in task.external.items():
             figures += [f"{name}/{cohort}/{figure}" for figure in figure_names(kind, by)]
     panels = [f"tasks/{panel}/{name}" for panel in study.panels for name in ("panel.csv", PANEL)]
@@ -153,9 +157,17 @@ class _Work:
         findings = (
             () if checked is None else LabelCheck(config.labels, config, list(checked["slide_id"])).findings(checked)
         )
-        notes = [*swept.notes, *(text for kind, text in findings if kind == "confounding")]
+        notes = [*swept.cautions, *([] if task.external else [NOT_EXTERNAL]), *swept.notes]
+        notes += [*(text for kind, text in findings if kind == "confounding")]
         self.page.add_task(
-            name, self.study.development, swept.lead, notes, swept.metrics, swept.sections, swept.methods
+            name,
+            self.study.development,
+            swept.brief,
+            swept.lead,
+            notes,
+            swept.metrics,
+            [*swept.sections, swept.tripod],
+            swept.methods,
         )
         externals = storage.join(config.out, "external")
         unscored = _subfolders(externals)
@@ -187,6 +199,8 @@ class _Work:
         say(f"Predicting {name} on {cohort}.")
         options, by = task.external[cohort]
         columns = options.model_dump(include={"labels", "slide_col", "patient_col"})
+        table = read_clinical(options.labels or "", options, *task.sweep.covariates)
+        columns["covariates"] = [name for name in task.sweep.covariates if table.find(name)]
         config, models = evaluation_of(options.out, task.sweep, by=by, **columns), read_models(options)
         with output_folder(options.out, EXTERNAL, result_files(models), STATE) as output:
             predicted = predict(models, options, output, self.found.ids[cohort])
@@ -201,5 +215,5 @@ class _Work:
                 options.time_label,
             )
         self.failures += [f"{cohort}: {failure}" for failure in predicted.outcome.failures]
-        lead, notes = "\n".join(scores.lead), predicted.notes + scores.notes
+        lead, notes = "\n".join(scores.lead), scores.cautions + predicted.notes + scores.notes
         self.page.add_external(name, cohort, lead, notes, scores.tables["metrics"], scores.sections)
