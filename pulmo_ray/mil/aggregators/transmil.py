@@ -9,19 +9,26 @@ from torch.nn import functional
 from pulmo_ray.mil.interface import Aggregator, Output, Target
 from pulmo_ray.mil.layers import HIDDEN, Dropout
 
-_HEADS, _LANDMARKS, _TAPS = 8, 256, 33
+_HEADS, _LANDMARKS, _TAPS, _INVERSE_STEPS = 8, 256, 33, 6
 
 
-def pseudo_inverse(matrix: Tensor) -> Tensor:
-    """Six steps of Razavi et al.'s iteration, for matrices [H, M, M] whose rows sum to 1."""
-    inverse = matrix.mT / matrix.sum(dim=1).max()
-    for _ in range(6):
-        product = matrix @ inverse
-        # Z (13 I - P (15 I - P (7 I - P))) / 4, expanded so that each sum rides on a matrix product.
-        inner = torch.baddbmm(product, product, product, beta=7, alpha=-1)
-        outer = torch.baddbmm(product, product, inner, beta=15, alpha=-1)
-        inverse = torch.baddbmm(inverse, inverse, outer, beta=13 / 4, alpha=-1 / 4)
-    return inverse
+def times_pseudo_inverse(rows: Tensor, matrix: Tensor) -> Tensor:
+    """Return `rows` [H, R, M] times the inverse of `matrix` [H, M, M], by six steps of Razavi et al.'s iteration.
+
+    A step is Z <- Z q(P), where P = A Z and q(P) = (13 - 15 P + 7 P^2 - P^3) / 4. So P <- P q(P) needs no Z, which
+    saves half of the large products. Z starts as the transpose of A over its largest row sum times column sum.
+    """
+    start = matrix.mT / (matrix.sum(dim=1).max() * matrix.sum(dim=2).max())
+    product, rows = matrix @ start, rows @ start
+    for step in range(_INVERSE_STEPS):
+        inner = torch.baddbmm(rows, rows, product, beta=7, alpha=-1)
+        outer = torch.baddbmm(rows, inner, product, beta=15, alpha=-1)
+        rows = torch.baddbmm(rows, outer, product, beta=13 / 4, alpha=-1 / 4)
+        if step < _INVERSE_STEPS - 1:
+            square = product @ product
+            lower, higher = torch.add(product, square, alpha=-15 / 13), torch.add(product, square, alpha=-1 / 7)
+            product = torch.baddbmm(lower, square, higher, beta=13 / 4, alpha=7 / 4)
+    return rows
 
 
 class NystromLayer(nn.Module):
@@ -40,13 +47,8 @@ class NystromLayer(nn.Module):
         projected = functional.pad(self.qkv(self.norm(x)), (0, 0, padding, 0))
         q, k, v = (part.unflatten(1, (_HEADS, -1)).transpose(0, 1) for part in projected.chunk(3, dim=1))
         rows = slice(padding, padding + 1 if first_only else None)
-        keys, values = k, v
-        if len(x) > _LANDMARKS:
-            marks, keys = (part.unflatten(1, (_LANDMARKS, -1)).mean(dim=2) for part in (q, k))
-            with torch.autocast(x.device.type, enabled=False):  # An inverse magnifies rounding errors.
-                inverse = pseudo_inverse((marks.float() @ keys.float().mT / 8).softmax(dim=2))
-                values = (inverse @ _attend(marks, k, v).float()).to(v.dtype)
-        mixed = _attend(q[:, rows], keys, values).transpose(0, 1).flatten(1)
+        mixed = _nystrom(q, k, v, rows) if len(x) > _LANDMARKS else _attend(q[:, rows], k, v)
+        mixed = mixed.transpose(0, 1).flatten(1)
 
         # The convolution of each head's values, as one depthwise filter over channels-last memory.
         local = projected[: padding + _TAPS if first_only else None, 2 * HIDDEN :].contiguous()
@@ -58,7 +60,22 @@ class NystromLayer(nn.Module):
         return out, (q[:, rows] @ k[:, padding:].mT / 8).detach().float().softmax(dim=2).mean(dim=0)[0]
 
 
+def _nystrom(q: Tensor, k: Tensor, v: Tensor, rows: slice) -> Tensor:
+    """Attend from some `rows` by way of the landmarks. The inverse is applied to whichever side of it is thinner."""
+    marks, keys = (part.unflatten(1, (_LANDMARKS, -1)).mean(dim=2) for part in (q, k))
+    queries, values = q[:, rows], _attend(marks, k, v).float()
+    with torch.autocast(q.device.type, enabled=False):  # An inverse magnifies rounding errors.
+        between = (marks.float() @ keys.float().mT / 8).softmax(dim=2)
+        if queries.shape[1] == 1:
+            weights = (queries.float() @ keys.float().mT / 8).softmax(dim=2)
+            return (times_pseudo_inverse(weights, between) @ values).to(v.dtype)
+        values = times_pseudo_inverse(values.mT, between.mT).mT
+    return _attend(queries, keys, values.to(v.dtype))
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if q.dtype == torch.bfloat16 and not q.is_cuda:  # There the fused kernel is three times slower than plain products.
+        return (q / 8 @ k.mT).softmax(dim=2) @ v
     return functional.scaled_dot_product_attention(q[None], k[None], v[None])[0]
 
 
