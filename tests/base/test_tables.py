@@ -41,7 +41,7 @@ def test_text_as_people_save_it(tmp_path, text):
 def test_workbook_and_parquet(tmp_path):
     frame = pd.DataFrame({"slide_id": ["007", "a.b.1"], "score": [0.5, 1.25]})
     frame.to_parquet(tmp_path / "t.parquet")
-    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+    with pd.ExcelWriter(tmp_path / "t.xlsx", engine="openpyxl") as book:
         pd.DataFrame({"Read me": ["notes"]}).to_excel(book, sheet_name="About")
         frame.to_excel(book, sheet_name="Data", startrow=2, index=False)
     for name in ("t.parquet", "t.xlsx"):
@@ -49,7 +49,7 @@ def test_workbook_and_parquet(tmp_path):
 
 
 def test_a_label_merged_over_a_patients_slides_is_each_slides(tmp_path):
-    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+    with pd.ExcelWriter(tmp_path / "t.xlsx", engine="openpyxl") as book:
         pd.DataFrame({"slide_id": list("abc"), "label": ["LUAD", "", "LUSC"]}).to_excel(
             book, startrow=1, startcol=1, index=False
         )

@@ -117,7 +117,7 @@ def test_a_failed_trial_is_reported_and_a_killed_one_is_tried_again(cluster, swe
     monkeypatch.setattr(plan, "Bags", Fatal)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    outcome, _ = sweep(encoder="toy", space="learning_rate=1e-3,1e30", track="mlflow")
+    outcome, _ = sweep(encoder="toy", aggregator="abmil", space="learning_rate=1e-3,1e30", track="mlflow")
     assert outcome.table[["learning_rate", "status"]].values.tolist() == [[1e-3, "done"], [1e30, "failed"]]
     assert len(outcome.failures) == 3 and "diverged" in outcome.failures[0] and (tmp_path / "killed").exists()
     assert len(list((tmp_path / "mlruns").glob("*/*/metrics/validation"))) == 3
