@@ -12,7 +12,7 @@ WORKDIR /opt/pulmo/source
 COPY constraints.txt ./
 RUN pip install --no-cache-dir --constraint constraints.txt torch torchvision
 
-COPY pyproject.toml README.md LICENSE ./
+COPY pyproject.toml setup.py README.md LICENSE ./
 COPY pulmo_ray pulmo_ray
 RUN pip install --no-cache-dir --constraint constraints.txt . && ln -s /opt/pulmo/bin/ray /opt/pulmo/bin/pulmo /usr/local/bin
 

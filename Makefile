@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BIOME := @biomejs/biome@2.6.12
 
 .PHONY: install demo lint test accept bench
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml setup.py constraints.txt
 	@echo "Installing into .venv. The first time, that takes a few minutes."
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
@@ -19,6 +20,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/npx --yes --no-update-notifier $(BIOME) ci --error-on-warnings
 
 # One process takes the tests of Ray, and the other those that run in process.
 test: install

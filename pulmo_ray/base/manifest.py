@@ -80,13 +80,13 @@ class Output:
         self._refuse(sorted(existing.keys() - self._unchanged(existing)))
         self._reserved |= paths
 
-    def write(self, path: str, data: bytes) -> str:
+    def write(self, path: str, data: bytes, mode: int | None = None) -> str:
         """Write a result, and return where it is."""
         self.reserve([path])
         if path not in self._announced:  # If the command is killed from here on, the next run must know its files.
             self._announced |= {other for other in self._reserved if _top_folder(other) == _top_folder(path)}
             self._save(self._earlier | self._current | dict.fromkeys(self._announced, Written()))
-        storage.write(self.path(path), data)
+        storage.write(self.path(path), data, mode)
         self._current[path] = Written(sha256=hashlib.sha256(data).hexdigest())
         return self.path(path)
 

@@ -148,8 +148,8 @@ def read(url: str, last: int | None = None) -> bytes:
             return file.read()
 
 
-def write(url: str, data: bytes | memoryview) -> None:
-    """Publish a file atomically: readers see the old content or all of the new."""
+def write(url: str, data: bytes | memoryview, mode: int | None = None) -> None:
+    """Publish a file atomically: readers see the old content or all of the new. `mode` is its permissions on a disk."""
     with _explained(url):
         if is_remote(url):
             try:
@@ -161,12 +161,23 @@ def write(url: str, data: bytes | memoryview) -> None:
         draft = Path(draft_in(str(path.parent)))
         try:
             with _create(draft) as file:
+                if mode is not None:
+                    os.fchmod(file.fileno(), mode)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def flush_folder(folder: str) -> None:
+    """Make the names of a folder's new files outlast a loss of power."""
+    if not is_remote(folder):
+        descriptor = os.open(folder, os.O_RDONLY)
+        with suppress(OSError):  # Some network disks cannot.
+            os.fsync(descriptor)
+        os.close(descriptor)
 
 
 def _create(path: Path) -> IO[bytes]:

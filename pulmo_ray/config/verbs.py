@@ -12,6 +12,7 @@ from pulmo_ray.config.slides import CheckConfig, ExtractConfig
 from pulmo_ray.config.stats import AnalyseConfig, AssignConfig, CompareConfig, EvaluateConfig
 from pulmo_ray.config.study import DemoConfig, RunConfig
 from pulmo_ray.config.train import SweepConfig, TrainConfig
+from pulmo_ray.config.viewer import ServeConfig, ViewConfig
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ VERBS = [
     Verb("convert", "convert", ConvertConfig, "Turn a released PulmoFoundation head into a model folder."),
     Verb("evaluate", "evaluate", EvaluateConfig, "Score a table of predictions, with intervals and figures."),
     Verb("compare", "compare", CompareConfig, "Test the differences between models, or between cohorts."),
+    Verb("view", "view", ViewConfig, "See slides, calls and heatmaps in a browser."),
     Verb("readers assign", "readers_assign", AssignConfig, "Draw the schedule of a crossover reader study."),
+    Verb("readers serve", "readers_serve", ServeConfig, "Serve the timed case form of a reader study."),
     Verb("readers analyse", "readers_analyse", AnalyseConfig, "Analyse the reads of a crossover reader study."),
     Verb("list", "list_models", Options, "List the encoders and aggregators."),
     Verb("doctor", "doctor", DoctorConfig, "Report devices, readers and access to weights."),

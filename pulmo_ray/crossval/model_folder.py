@@ -20,6 +20,7 @@ from pulmo_ray.crossval.outputs import Outputs, decision_rules, out_of_fold
 from pulmo_ray.crossval.plan import HELD_OUT
 from pulmo_ray.crossval.reporting import NOT_EXTERNAL
 from pulmo_ray.evaluation.metrics import cautions, headline_table, lead_text
+from pulmo_ray.features.bag_list import BAG_LIST, bag_list_file
 from pulmo_ray.mil.card import delete_model, find_card, write_folder
 from pulmo_ray.mil.card_text import CARD_TEXT, card_text
 from pulmo_ray.mil.checkpoint import FoldCheckpoint
@@ -56,8 +57,8 @@ def model_folders(config: TaskOptions) -> list[str]:
     return ["model", IMAGES_MODEL] if config.fuse else ["model"]
 
 
-def card_files(config: TaskOptions) -> list[str]:
-    return [f"{folder}/{CARD_TEXT}" for folder in model_folders(config)]
+def ensemble_files(config: TaskOptions) -> list[str]:
+    return [BAG_LIST, *(f"{folder}/{CARD_TEXT}" for folder in model_folders(config))]
 
 
 def _reference_of(configuration: Configuration) -> bytes | None:
@@ -75,6 +76,8 @@ def write_ensemble(
     configuration: Configuration, fits: list[FoldCheckpoint], baselines: Baselines, config: TaskOptions, output: Output
 ) -> list[str]:
     """Write model/, and return notes on it. Beside a fused model goes that of the images alone."""
+    samples, model = configuration.data.cohort.samples, output.path("model")
+    output.write(BAG_LIST, bag_list_file(output.url, samples, config.store, configuration.encoder, model))
     images = [fit.outputs for fit in fits]
     write = partial(_write_model, configuration, fits, _reference_of(configuration), config, output)
     if not config.fuse:

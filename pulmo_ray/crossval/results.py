@@ -9,7 +9,7 @@ from pulmo_ray.cohort.splits import split_table
 from pulmo_ray.config.train import TrainConfig
 from pulmo_ray.crossval.baselines import NAMES, Baselines, baseline_file
 from pulmo_ray.crossval.grid import Configuration
-from pulmo_ray.crossval.model_folder import card_files, write_ensemble
+from pulmo_ray.crossval.model_folder import ensemble_files, write_ensemble
 from pulmo_ray.crossval.outputs import out_of_fold
 from pulmo_ray.crossval.plan import COHORT_FILES, CrossValidationData
 from pulmo_ray.evaluation.metrics import lead_text, metrics_table
@@ -34,7 +34,7 @@ def write_cohort(data: CrossValidationData, tested: Predictions, output: Output)
 def train_files(config: TrainConfig) -> list[str]:
     """Name every result that `train` may write."""
     baselines = ["baselines.csv", "comparisons.csv", *map(baseline_file, NAMES)] if config.covariates else []
-    return [*COHORT_FILES, "history.csv", *card_files(config), *baselines]
+    return [*COHORT_FILES, "history.csv", *ensemble_files(config), *baselines]
 
 
 def write_train_results(

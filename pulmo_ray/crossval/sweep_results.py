@@ -12,7 +12,7 @@ from pulmo_ray.config.stats import EvaluateConfig
 from pulmo_ray.config.train import SweepConfig
 from pulmo_ray.crossval.baselines import NAMES, Baselines, baseline_file
 from pulmo_ray.crossval.cases import case_sections
-from pulmo_ray.crossval.model_folder import card_files, write_ensemble
+from pulmo_ray.crossval.model_folder import ensemble_files, write_ensemble
 from pulmo_ray.crossval.monitor import board_path
 from pulmo_ray.crossval.outputs import Outputs, out_of_fold
 from pulmo_ray.crossval.plan import COHORT_FILES
@@ -55,7 +55,7 @@ def sweep_files(state: SweepState, config: SweepConfig) -> list[str]:
     return [
         *COHORT_FILES,
         *("leaderboard.csv", "selection.csv", "comparisons.csv", "baselines.csv", "tripod.csv"),
-        *card_files(config),
+        *ensemble_files(config),
         *table_files(data.task, evaluation_of(config.out, config)),
         *page_files(["grid", "flow", *figure_names(data.task, config.by)]),
         *map(baseline_file, NAMES),

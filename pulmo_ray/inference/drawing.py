@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 
 from pulmo_ray.base.errors import InputError, SlideError
 from pulmo_ray.base.records import Transform
@@ -21,6 +22,12 @@ from pulmo_ray.slides.tiles import read_tiles
 def by_slide(attention: np.ndarray, shards: list[Shard]) -> list[np.ndarray]:
     """Scale a bag's attention from 0 to 1, and divide it among its slides."""
     return np.split(scaled(attention), np.cumsum([len(shard.embeddings) for shard in shards])[:-1])
+
+
+def _attention_table(corners: np.ndarray, attention: np.ndarray, tumour: np.ndarray | None) -> bytes:
+    """Write the tiles' weights as the model gave them, which sum to 1 over a bag."""
+    columns = {"x": corners[:, 0], "y": corners[:, 1], "attention": attention}
+    return pd.DataFrame(columns | ({} if tumour is None else {"tumour": tumour})).to_parquet(index=False)
 
 
 def pictures(
@@ -46,8 +53,11 @@ def pictures(
         for name, top in tops.items():
             scores, slide = parts[name][index], shard.info.slide_id
             yield name, f"heatmaps/{slide}.png", canvas.png(scores)
-            if (tumour := maps[name][1]) is not None:
-                tumour = tumour[starts[index] : starts[index + 1]]
+            attention, tumour = maps[name]
+            own = slice(starts[index], starts[index + 1])
+            tumour = None if tumour is None else tumour[own]
+            yield name, f"attention/{slide}.parquet", _attention_table(shard.corners, attention[own], tumour)
+            if tumour is not None:
                 foci = find_foci(shard.corners // shard.info.tile_px, tumour > TUMOUR_FROM)
                 yield name, f"foci/{slide}.geojson", canvas.outlines(foci.rows, foci.number, foci.length)
             yield name, f"heatmaps/{slide}.geojson", canvas.geojson(scores, tumour)

@@ -20,12 +20,14 @@ from pulmo_ray.inference.stores import archives_of, select_shards
 
 @dataclass
 class FeatureIndex:
-    """One encoder's shards, by slide id.
+    """One encoder's shards in a store, by slide id.
 
     `entries` also tell of the slides that have no features, and where each slide was.
     `contents` are read only where there are labels. `archives` are those that the encoder was pretrained on.
     """
 
+    store: str = ""
+    encoder: str = ""
     seen: PretrainingSlides | None = None
     archives: Sequence[str] = ()
     files: dict[str, File] = field(default_factory=dict)
@@ -54,7 +56,8 @@ def from_store(models: list[TrainedModel], config: PredictConfig, only: set[str]
             entries = {s: entry for s, entry in read_ledger(store, name)[1].items() if only is None or s in only}
             files, origin = {slide: shards[name][slide] for slide in infos}, read_provenance(store, recipe)
             contents = slide_contents(files, infos) if config.labels else {}
-            read[name] = recipe, FeatureIndex(origin.seen, archives_of(recipe, origin), files, contents, entries)
+            archives = archives_of(recipe, origin)
+            read[name] = recipe, FeatureIndex(store.url, name, origin.seen, archives, files, contents, entries)
         require_recipe(model, read[name][0], store.url, config)
         indexes[model.name] = read[name][1]
     return indexes

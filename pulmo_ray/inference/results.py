@@ -10,6 +10,7 @@ from pulmo_ray.base.errors import format_list, pluralize
 from pulmo_ray.base.outcome import Outcome, failures_of, summary
 from pulmo_ray.evaluation.metrics import headline_table, lead_text
 from pulmo_ray.evaluation.staging import STAGES, stage_patients, staging_text
+from pulmo_ray.features.bag_list import BAG_LIST, bag_list_file
 from pulmo_ray.inference.cache import PredictionCache
 from pulmo_ray.inference.fusion import columns_of, covariates_of, fused
 from pulmo_ray.inference.models import TrainedModel
@@ -91,7 +92,11 @@ def write_predictions(cache: PredictionCache, samples: dict[str, pd.DataFrame], 
     cache.keep_only(samples)
     tables = {name: prediction_table(model, samples[name], cache) for name, model in cache.models.items()}
     for name, table in tables.items():
-        output.write_csv(cache.models[name].path("predictions.csv"), table)
+        model, index = cache.models[name], cache.indexes[name]
+        output.write_csv(model.path("predictions.csv"), table)
+        folder = output.path(model.name).rstrip("/")
+        listed = bag_list_file(folder, samples[name], index.store, index.encoder, model.url, cache.config.fold)
+        output.write(model.path(BAG_LIST), listed)
     seconds = pd.DataFrame([cache.seconds.get(name, {}) for name in slides["slide_id"]], columns=_STAGES, dtype=float)
     timings = slides[["slide_id", "tiles"]].join(seconds.assign(total=seconds.sum(axis=1)).round(3))
     output.write_csv("timings.csv", timings[slides["status"] == "done"])

@@ -18,7 +18,7 @@ from pulmo_ray.base.records import ShardInfo
 
 TOP_TILES, TOP_TILE_PX, _SHEET_COLUMNS = 8, 160, 4
 _PX_PER_TILE, _LEAST_PX, _MOST_PX, _LEGEND_PX, _BAR_PX, _BLEND = 32, 512, 2048, 44, 160, 0.5
-_JET = (255 * np.clip(1.5 - np.abs(4 * np.linspace(0, 1, 256)[:, None] - [3, 2, 1]), 0, 1)).astype(np.uint8)
+JET = (255 * np.clip(1.5 - np.abs(4 * np.linspace(0, 1, 256)[:, None] - [3, 2, 1]), 0, 1)).astype(np.uint8)
 _FONT = ImageFont.load_default(13)
 
 
@@ -82,7 +82,7 @@ class Canvas:
         # A mean over a window of one tile interpolates bilinearly between tile centres, on any layout of tiles.
         smooth = ndimage.uniform_filter(np.r_[scores, 0].astype(np.float32)[self._tile_at], self._window) / self._weight
         heat = Image.fromarray((255 * smooth.clip(0, 1)).round().astype(np.uint8))
-        heat.putpalette(_JET.tobytes())
+        heat.putpalette(JET.tobytes())
         (width, height), opacity = self._frame.size, Image.fromarray(self._covered * np.uint8(255 * _BLEND))
         picture = Image.new("RGB", (max(width, 3 * _BAR_PX), height + _LEGEND_PX), "white")
         picture.paste(Image.composite(heat.convert("RGB"), self._backdrop, opacity))
@@ -91,7 +91,7 @@ class Canvas:
 
     def _legend(self, picture: Image.Image) -> None:
         draw, top = ImageDraw.Draw(picture), self._frame.size[1] + 8
-        picture.paste(Image.fromarray(_JET[None]).resize((_BAR_PX, 12)), (10, top))
+        picture.paste(Image.fromarray(JET[None]).resize((_BAR_PX, 12)), (10, top))
         for share, text, anchor in [(0, "0", "la"), (0.5, "attention", "ma"), (1, "1", "ra")]:
             draw.text((10 + share * _BAR_PX, top + 15), text, "black", _FONT, anchor)
         if self._info.mpp:
@@ -110,7 +110,7 @@ class Canvas:
 
     def geojson(self, scores: np.ndarray, tumour: np.ndarray | None = None) -> bytes:
         """Describe every tile for QuPath, whose origin is the corner of the bounds."""
-        side, colours = self._info.tile_px or 0, _JET[(255 * scores).round().astype(int)].tolist()
+        side, colours = self._info.tile_px or 0, JET[(255 * scores).round().astype(int)].tolist()
         corners = (self._corners - (self._frame.left, self._frame.top)).tolist()
         more = [""] * len(scores) if tumour is None else [f',"tumour":{value:.4g}' for value in tumour]
         return _feature_collection(
@@ -128,7 +128,7 @@ class Canvas:
             sizes = {"tiles": len(own)}
             if self._info.tile_um:
                 sizes["focus_mm"] = round(length[focus] * self._info.tile_um / 1000, 3)
-            geometry = {"type": "MultiPolygon", "coordinates": _polygons(own, self._info.tile_px or 1)}
+            geometry = {"type": "MultiPolygon", "coordinates": polygons_of(own, self._info.tile_px or 1)}
             kind = {"name": "Tumor", "color": [200, 0, 0]}
             properties = {"objectType": "annotation", "classification": kind, "measurements": sizes}
             features.append(json.dumps({"type": "Feature", "geometry": geometry, "properties": properties}))
@@ -139,7 +139,7 @@ def _feature_collection(features: Iterable[str]) -> bytes:
     return ('{"type":"FeatureCollection","features":[\n' + ",\n".join(features) + "\n]}\n").encode()
 
 
-def _polygons(corners: np.ndarray, side: int) -> list[list[list[list[int]]]]:
+def polygons_of(corners: np.ndarray, side: int) -> list[list[list[list[int]]]]:
     """Trace the edge of a set of tiles. Each polygon is its outer ring and then its holes."""
     origin = corners.min(axis=0)
     cells = ((corners - origin) / side).round().astype(int) + 1

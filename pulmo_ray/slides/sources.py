@@ -30,6 +30,8 @@ MAX_SLIDES = 1_000_000
 # The most readers that any one file has.
 MAX_READERS = 3
 _MAX_INDEX_BYTES = 2**20
+# A mask that was corrected in the viewer lies beside its slide, under the slide's whole name and this ending.
+CORRECTED_MASK = ".mask.png"
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class Source:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+    @property
+    def is_corrected(self) -> bool:
+        return self.mask is not None and self.mask.url == self.url + CORRECTED_MASK
 
     def with_next_reader(self) -> "Source":
         return replace(self, skip_readers=self.skip_readers + 1)
@@ -75,13 +81,15 @@ def list_slides(options: SlideOptions) -> tuple[list[Source], list[str]]:
     if file and url.lower().endswith(TABLE_SUFFIXES):
         sources = _from_manifest(url)
     elif file:
-        sources = [replace(_from_file(file), mpp=options.mpp)]
+        sources = [replace(source_at(url), mpp=options.mpp)]
     else:
         sources, notes = _from_folder(url, take_pictures=options.mpp is not None, masks=options.masks)
     if len(sources) > MAX_SLIDES:
         raise InputError(f"{url} has {len(sources):,} slides; the limit is {MAX_SLIDES:,} a run. Divide them.")
     require_utf8(file.url for source in sources for file in source.files)
     masks = _masks(options.masks, sources) if options.masks else {}
+    if corrected := [source.slide_id for source in sources if source.is_corrected]:
+        notes.append(f"Used the corrected masks that lie beside {format_list(corrected)}.")
     shared: dict[str, Any] = {"fallback_mpp": options.mpp, "mask_origin": options.mask_origin}
     return [replace(source, mask=source.mask or masks.get(source.slide_id), **shared) for source in sources], notes
 
@@ -94,8 +102,8 @@ def find_slides(options: SlideOptions) -> tuple[list[Source], list[str]]:
 
 
 def with_masks(sources: list[Source], masks: dict[str, File]) -> list[Source]:
-    """Give slides these masks, by id, in place of any that they have."""
-    return [replace(source, mask=masks.get(source.slide_id, source.mask)) for source in sources]
+    """Give slides these masks, by id, in place of any but a corrected one."""
+    return [s if s.is_corrected else replace(s, mask=masks.get(s.slide_id, s.mask)) for s in sources]
 
 
 def require_usable_id(source: Source) -> None:
@@ -106,10 +114,12 @@ def require_usable_id(source: Source) -> None:
 def source_at(path: str) -> Source:
     """The slide in a file or a DICOM folder. It has no files if there is none."""
     if file := storage.stat(path):
-        return _from_file(file)
-    if series := _dicom_files(storage.list_files(path)):
-        return _from_dicom_folder(path, series)
-    return Source(slide_id_of(path), path, ())
+        source = _from_file(file)
+    elif series := _dicom_files(storage.list_files(path)):
+        source = _from_dicom_folder(path, series)
+    else:
+        return Source(slide_id_of(path), path, ())
+    return replace(source, mask=storage.stat(path + CORRECTED_MASK))
 
 
 def collisions(sources: list[Source]) -> list[list[Source]]:
@@ -181,6 +191,8 @@ def _from_folder(folder: str, take_pictures: bool, masks: str | None) -> tuple[l
             f"{folder}: no such file or folder. Check the path."
         )
     files = [file for file in files if masks in (None, folder) or not file.url.startswith(f"{masks}/")]
+    corrected = {file.url.removesuffix(CORRECTED_MASK): file for file in files if file.url.endswith(CORRECTED_MASK)}
+    files = [file for file in files if not file.url.endswith(CORRECTED_MASK)]
     mirax = {file.url[: -len(".mrxs")] for file in files if file.url.lower().endswith(".mrxs")}
     files = [file for file in files if storage.parent(file.url) not in mirax]
     series = defaultdict(list)
@@ -207,7 +219,10 @@ def _from_folder(folder: str, take_pictures: bool, masks: str | None) -> tuple[l
     if others:
         counts = format_list((f"{extension} ({count:,})" for extension, count in others.most_common()), 20)
         notes.append(f"Passed over {pluralize(others.total(), 'file')} of no known slide format: {counts}.")
-    return sorted(sources + taken, key=lambda source: source.url), notes
+    if folder in series and (mask := storage.stat(folder + CORRECTED_MASK)):
+        corrected[folder] = mask
+    found = [replace(source, mask=corrected.get(source.url)) for source in sources + taken]
+    return sorted(found, key=lambda source: source.url), notes
 
 
 def _named_after(name: str, scans: set[str]) -> bool:
@@ -234,7 +249,7 @@ def _from_manifest(url: str) -> list[Source]:
         given = ~is_missing(table.cells[column])
         masks = [storage.stat(locate(p)) if has else None for p, has in zip(table.cells[column], given, strict=True)]
         table.refuse(given.to_numpy() & [mask is None for mask in masks], column, "no such file")
-        sources = [replace(source, mask=mask) for source, mask in zip(sources, masks, strict=True)]
+        sources = [replace(source, mask=source.mask or mask) for source, mask in zip(sources, masks, strict=True)]
     return sources
 
 

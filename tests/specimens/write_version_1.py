@@ -95,10 +95,11 @@ def write_runs():
 
 def write_half_done_fit():
     """The progress of a fit that was stopped after its first epoch."""
-    from pulmo_ray.config.train import TrainConfig
     from pulmo_ray.pipelines.train.folds import jobs_of
     from pulmo_ray.pipelines.train.plan import plan_run
     from pulmo_ray.pipelines.train.workers import fit_fold
+
+    from pulmo_ray.config.train import TrainConfig
 
     task = {"target": "gene", "where": "batch=old", "folds": 3, "epochs": 8, "precision": "fp32"}
     task |= {"aggregator": "mean", "learning_rate": 0.02}

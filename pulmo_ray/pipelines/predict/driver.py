@@ -11,6 +11,7 @@ from pulmo_ray.base.manifest import Output, output_folder
 from pulmo_ray.base.outcome import Outcome, none_usable
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.evaluation.staging import STAGES, require_stageable
+from pulmo_ray.features.bag_list import BAG_LIST
 from pulmo_ray.inference.cache import ANSWERS, PredictionCache
 from pulmo_ray.inference.feature_index import FeatureIndex, from_store, is_store
 from pulmo_ray.inference.models import TrainedModel, read_models
@@ -55,7 +56,8 @@ def run(config: PredictConfig) -> Outcome:
 
 
 def result_files(models: list[TrainedModel]) -> list[str]:
-    return ["slides.csv", "timings.csv", *page_files(), *(model.path("predictions.csv") for model in models)]
+    own = (model.path(name) for model in models for name in ("predictions.csv", BAG_LIST))
+    return ["slides.csv", "timings.csv", *page_files(), *own]
 
 
 def predict(
@@ -78,7 +80,13 @@ def predict(
 
 def _reserve_pictures(models: list[TrainedModel], slide_ids: set[str], config: PredictConfig, output: Output) -> None:
     if not config.no_heatmaps:
-        patterns = ("heatmaps/{}.png", "heatmaps/{}.geojson", "top_tiles/{}.jpg", "foci/{}.geojson")
+        patterns = (
+            "heatmaps/{}.png",
+            "heatmaps/{}.geojson",
+            "top_tiles/{}.jpg",
+            "foci/{}.geojson",
+            "attention/{}.parquet",
+        )
         output.reserve(m.path(pattern.format(name)) for m in models for name in slide_ids for pattern in patterns)
 
 

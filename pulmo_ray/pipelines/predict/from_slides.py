@@ -26,8 +26,9 @@ class FromSlides:
             recipe = recipe_for(model, encoder, config)
             key = f"{recipe.encoder}-{format_1_key(recipe.unversioned)[:8]}"
             if key not in self._shared:
-                self.extraction.add(key, encoder, recipe, Store(storage.join(config.out, "stores", key)))
-                self._shared[key] = FeatureIndex(encoder.seen, encoder.spec.pretrained_on)
+                store = Store(storage.join(config.out, "stores", key))
+                self.extraction.add(key, encoder, recipe, store)
+                self._shared[key] = FeatureIndex(store.url, recipe.encoder, encoder.seen, encoder.spec.pretrained_on)
             self.indexes[model.name] = self._shared[key]
 
     def add_to_indexes(self, slide_ids: list[str]) -> None:
