@@ -177,6 +177,8 @@ def aggregators() -> Iterator[Line]:
     """Goal: 1 ms for hila."""
     rng = np.random.default_rng(0)
     for name, spec in AGGREGATORS.items():
+        if spec.runs_hub_code:
+            continue
         width = spec.encoder[1] if spec.encoder else 1024
         bag = Bag(rng.normal(size=(LENGTH, width)).astype(np.float16), np.argwhere(np.ones((LENGTH // 64, 64))))
         model = Model(Architecture.of(Classification(tuple("abcd")), name, parse_settings(name, []), width))

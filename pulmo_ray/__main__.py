@@ -1,5 +1,5 @@
 import sys
 
-from pulmo_ray.cli.main import main
+from pulmo_ray.cli.main import command
 
-sys.exit(main())
+sys.exit(command())

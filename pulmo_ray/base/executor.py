@@ -94,8 +94,8 @@ class Executor(Protocol):
         """Run every job, trying again after a crash. `waiting` is called now and then meanwhile."""
 
 
-# Nothing is started until there is work for it.
-OpenExecutor = Callable[[], AbstractContextManager[Executor]]
+# Nothing is started until there is work for it. It is told whether that work is small.
+OpenExecutor = Callable[[bool], AbstractContextManager[Executor]]
 
 
 def run_here(call: Callable[..., Any], *arguments: Any) -> Any:

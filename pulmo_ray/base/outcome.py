@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, format_list
 from pulmo_ray.base.log import log
 
@@ -20,6 +21,15 @@ class Outcome:
     table: "pd.DataFrame"
     failures: list[str] = field(default_factory=list)
     log: str = ""
+    folder: str = ""
+
+    def read(self, name: str) -> "pd.DataFrame":
+        """Read another of the result's tables, such as "predictions"."""
+        from pulmo_ray.base.frames import read_frame
+
+        if not self.folder or not storage.stat(url := storage.join(self.folder, f"{name}.csv")):
+            raise InputError(f"This result has no table {name}.csv.")
+        return read_frame(url)
 
     def __repr__(self) -> str:
         return "\n".join([self.summary, *self.failures])

@@ -58,6 +58,8 @@ class Recipe(Record):
     imported_from: str | None = None
     imported_width: int | None = None
     revision: int | None = None  # Of the encoder's row in the catalogue, from its second on.
+    # A hash of the weights' tensors, which unlike that of their file is the same in any copy.
+    tensors: str | None = None
 
     @field_validator("encoder")
     @classmethod
@@ -68,8 +70,15 @@ class Recipe(Record):
 
     @property
     def unversioned(self) -> "Recipe":
-        """The recipe as it is compared: without the version of the tissue finder."""
-        return self.model_copy(update={"tissue": self.tissue and self.tissue.unversioned})
+        """The recipe as it is compared: without the version of the tissue finder, or the second hash of its weights."""
+        return self.model_copy(update={"tissue": self.tissue and self.tissue.unversioned, "tensors": None})
+
+    def has_weights_of(self, other: "Recipe") -> bool:
+        return bool(self.weights) and (self.weights == other.weights or (self.tensors or "") == other.tensors)
+
+    def naming_weights_as(self, other: "Recipe | None") -> "Recipe":
+        """Take the other's hash for the weights, if they are the same weights in another file."""
+        return self.model_copy(update={"weights": other.weights}) if other and self.has_weights_of(other) else self
 
     @property
     def is_unknown(self) -> bool:
@@ -78,8 +87,8 @@ class Recipe(Record):
 
     def require_same(self, other: "Recipe", where: str, remedy: str) -> None:
         """Refuse to mix features: `other`, found at `where`, must have been made in the same way."""
-        if self != other and self.unversioned != other.unversioned:
-            ours, theirs = self.unversioned.model_dump(), other.unversioned.model_dump()
+        if self != other and self.unversioned != (compared := other.naming_weights_as(self).unversioned):
+            ours, theirs = self.unversioned.model_dump(), compared.model_dump()
             # Between imported and extracted features every field differs, and the origin says it all.
             fields = ["imported_from"] if self.imported_from != other.imported_from else list(ours)
             changes = "; ".join(text for name in fields for text in _differences(name, ours[name], theirs[name]))

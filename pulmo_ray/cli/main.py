@@ -1,6 +1,7 @@
 """The `pulmo` command. Its flags come from the configs, and its work from the Python functions."""
 
 import argparse
+import gc
 import io
 import signal
 import sys
@@ -116,6 +117,15 @@ def _run(argv: list[str]) -> Outcome:
         raise InputError(f"Unexpected argument '{unknown[0]}'. See `pulmo {verb.command} --help`.")
     with _stoppable():
         return FUNCTIONS[verb.name](**options)
+
+
+def command() -> int:
+    """Run as a process of its own. Collecting garbage less often, and not at exit, saves a second of imports."""
+    gc.set_threshold(200_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()
 
 
 def main(argv: list[str] | None = None) -> int:

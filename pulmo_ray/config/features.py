@@ -24,6 +24,8 @@ class ExportConfig(Options):
     store: Location = Field(description="The feature store.")
     out: Location = Field(description="Folder for features_<encoder>/<slide_id>.h5.")
     encoder: str | None = Field(None, description="The encoder to export. Default: all of them.")
-    layout: Literal["trident", "clam"] = Field(
-        "trident", description="clam writes pt_files/ and h5_files/ in each encoder's folder, for CLAM to train on."
+    layout: Literal["trident", "clam", "table"] = Field(
+        "trident",
+        description="clam writes pt_files/ and h5_files/, for CLAM to train on. table writes each slide's mean "
+        "feature as a row of slides_<encoder>.parquet.",
     )

@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, suggest
 from pulmo_ray.base.names import require_utf8
+from pulmo_ray.base.plug_ins import name_of
 
 
 def _as_text(value: Any) -> Any:
@@ -25,11 +26,13 @@ def _absolute(path: str) -> str:
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike | int | float) else value
+    return [value] if isinstance(value, str | os.PathLike | int | float) or callable(value) else value
 
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 Location = Annotated[Text, AfterValidator(_absolute)]
+# The name of an encoder or aggregator. From Python, it may be the code itself.
+ModelName = Annotated[Text, BeforeValidator(name_of)]
 OneOrMore = BeforeValidator(_as_list)
 
 
@@ -110,6 +113,10 @@ class DeviceOptions(Options):
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="Where models run. auto takes GPUs if there are any; cuda waits for a cluster to add one."
     )
+
+
+class TrustOptions(Options):
+    trust_remote_code: bool = Field(False, description="Let conch-1.5, titan and prism run their code from the hub.")
 
 
 class SeedOptions(Options):

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from pulmo_ray.config.cohort import CohortOptions
-from pulmo_ray.config.options import Location, OneOrMore, Options, Text
+from pulmo_ray.config.options import Location, ModelName, OneOrMore, Options, Text
 from pulmo_ray.config.slides import EncodeOptions
 from pulmo_ray.config.stats import StageOptions
 
@@ -25,8 +25,11 @@ class PredictConfig(EncodeOptions, CohortOptions, StageOptions):
         None,
         description="Name of these patients' cohort. Give one other than the model's if their ids merely coincide.",
     )
-    encoder: Text | None = Field(
-        None, description="The encoder, if its folder has moved or its features were imported."
+    encoder: ModelName | None = Field(
+        None, description="The encoder, if it is a plug-in, its folder has moved, or its features were imported."
+    )
+    aggregator: Annotated[list[ModelName], OneOrMore] = Field(
+        [], description="module:name of a model's aggregator, if that is a plug-in. May be repeated."
     )
     assume_recipe: bool = Field(
         False, description="Take the unknown parts of imported features' recipe to be the same on both sides."

@@ -6,7 +6,17 @@ from pydantic import Field, model_validator
 
 from pulmo_ray.base.records import TissueSettings
 from pulmo_ray.config.cohort import LabelOptions
-from pulmo_ray.config.options import CacheOptions, ClusterOptions, DeviceOptions, Location, OneOrMore, Options, Text
+from pulmo_ray.config.options import (
+    CacheOptions,
+    ClusterOptions,
+    DeviceOptions,
+    Location,
+    ModelName,
+    OneOrMore,
+    Options,
+    Text,
+    TrustOptions,
+)
 
 DEFAULT_TILE_UM = 128.0
 
@@ -30,7 +40,7 @@ class SlideOptions(ClusterOptions, CacheOptions):
 
 class TilingOptions(Options):
     tile_um: float | None = Field(
-        None, ge=16, le=2048, description="Side of a tile in µm. Default: the encoder's own, mostly 128."
+        None, ge=16, le=2048, description="Side of a tile in µm. Default: the store's or else the encoder's own."
     )
     tiling: Literal["microns", "paper"] = Field(
         "microns", description="paper cuts 256, 512 or 1024 px from level 0 by magnification, as PulmoFoundation did."
@@ -69,7 +79,7 @@ class WeightsOptions(DeviceOptions):
     )
 
 
-class EncodeOptions(SlideOptions, TilingOptions, WeightsOptions):
+class EncodeOptions(SlideOptions, TilingOptions, WeightsOptions, TrustOptions):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
         "auto", description="auto takes the fastest that agrees with float32 on real tiles."
     )
@@ -77,8 +87,18 @@ class EncodeOptions(SlideOptions, TilingOptions, WeightsOptions):
 
 class ExtractConfig(EncodeOptions):
     tables = ("slides",)
-    encoder: Annotated[list[Text], OneOrMore] = Field(
+    encoder: Annotated[list[ModelName], OneOrMore] = Field(
         min_length=1,
-        description="A name from `pulmo list`, timm:<name>, or a model or adapter folder. May be repeated.",
+        description="A name from `pulmo list`, timm:<name>, hf:<repo>, module:name, or a folder. May be repeated.",
     )
     out: Location = Field(description="The feature store. Running again resumes it.")
+
+
+class DownloadConfig(TrustOptions):
+    positional = "models"
+    models: Annotated[list[Text], OneOrMore] = Field(
+        min_length=1, description="Encoders, and aggregators that have released weights."
+    )
+    out: Location | None = Field(
+        None, description="Folder to copy them to, which --weights then takes. Default: Hugging Face's cache alone."
+    )

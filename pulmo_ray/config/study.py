@@ -2,10 +2,10 @@
 
 from pydantic import Field
 
-from pulmo_ray.config.options import ClusterOptions, Location, Options
+from pulmo_ray.config.options import ClusterOptions, Location, Options, TrustOptions
 
 
-class RunConfig(ClusterOptions):
+class RunConfig(ClusterOptions, TrustOptions):
     positional = "study"
     study: Location = Field(description="The study's YAML file.")
     out: Location | None = Field(None, description="Folder for everything. Default: the file's own `out`.")

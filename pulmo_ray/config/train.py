@@ -10,9 +10,11 @@ from pulmo_ray.config.options import (
     ClusterOptions,
     DeviceOptions,
     Location,
+    ModelName,
     OneOrMore,
     SeedOptions,
     Text,
+    TrustOptions,
 )
 from pulmo_ray.config.stats import EvaluateConfig, HorizonOptions, PermutationOptions
 
@@ -30,7 +32,9 @@ class FitOptions(SeedOptions):
     precision: Literal["auto", "fp32"] = Field("auto", description="auto trains in bf16 where the device has it.")
 
 
-class TaskOptions(CohortOptions, SplitOptions, HorizonOptions, FitOptions, DeviceOptions, ClusterOptions, CacheOptions):
+class TaskOptions(
+    CohortOptions, SplitOptions, HorizonOptions, FitOptions, DeviceOptions, ClusterOptions, CacheOptions, TrustOptions
+):
     positional = "store"
     repeatable = ("target",)
     target: str | None = Field(None, description="The column to predict. May be repeated, for a panel.")
@@ -77,16 +81,16 @@ class TaskOptions(CohortOptions, SplitOptions, HorizonOptions, FitOptions, Devic
 
 class TrainConfig(TaskOptions):
     tables = ("predictions", "metrics", "splits", "history", "unmatched", "baselines", "comparisons", "panel")
-    aggregator: str = Field("auto", description="A name from `pulmo list`.")
-    encoder: str | None = Field(None, description="Whose features to use. Default: the store's only encoder.")
+    aggregator: ModelName = Field("auto", description="A name from `pulmo list`, or module:name.")
+    encoder: ModelName | None = Field(None, description="Whose features to use. Default: the store's only encoder.")
 
 
 class SweepConfig(TaskOptions, PermutationOptions):
     tables = (*TrainConfig.tables, *EvaluateConfig.tables, "leaderboard", "selection", "tripod")
-    aggregator: Annotated[list[Text], OneOrMore] = Field(
-        ["auto"], min_length=1, description="A name from `pulmo list`. May be repeated."
+    aggregator: Annotated[list[ModelName], OneOrMore] = Field(
+        ["auto"], min_length=1, description="A name from `pulmo list`, or module:name. May be repeated."
     )
-    encoder: Annotated[list[Text], OneOrMore] = Field(
+    encoder: Annotated[list[ModelName], OneOrMore] = Field(
         [], description="Whose features to use. May be repeated. Default: all in the store."
     )
     space: Annotated[list[Text], OneOrMore] = Field(

@@ -8,7 +8,7 @@ from pulmo_ray.config.features import ExportConfig, ImportConfig
 from pulmo_ray.config.options import DoctorConfig, LogOptions, Options
 from pulmo_ray.config.predict import ConvertConfig, PredictConfig
 from pulmo_ray.config.pretrain import PretrainConfig
-from pulmo_ray.config.slides import CheckConfig, ExtractConfig
+from pulmo_ray.config.slides import CheckConfig, DownloadConfig, ExtractConfig
 from pulmo_ray.config.stats import AnalyseConfig, AssignConfig, CompareConfig, EvaluateConfig
 from pulmo_ray.config.study import DemoConfig, RunConfig
 from pulmo_ray.config.train import SweepConfig, TrainConfig
@@ -36,7 +36,12 @@ VERBS = [
     Verb("pretrain", "pretrain", PretrainConfig, "Adapt a ViT encoder to your slides, with LoRA and DINO."),
     Verb("extract", "extract", ExtractConfig, "Encode the tissue of slides into a feature store."),
     Verb("import", "import_features", ImportConfig, "Bring features from other tools into a store."),
-    Verb("export", "export_features", ExportConfig, "Write a store as the files of TRIDENT or CLAM."),
+    Verb(
+        "export",
+        "export_features",
+        ExportConfig,
+        "Write a store as the files of TRIDENT or CLAM, or as one table of slides.",
+    ),
     Verb("train", "train", TrainConfig, "Cross-validate a slide-level model on a feature store."),
     Verb("sweep", "sweep", SweepConfig, "Cross-validate encoders × aggregators, and choose among them honestly."),
     Verb("predict", "predict", PredictConfig, "Run frozen models on new slides, and draw where they looked."),
@@ -48,5 +53,6 @@ VERBS = [
     Verb("readers serve", "readers_serve", ServeConfig, "Serve the timed case form of a reader study."),
     Verb("readers analyse", "readers_analyse", AnalyseConfig, "Analyse the reads of a crossover reader study."),
     Verb("list", "list_models", Options, "List the encoders and aggregators."),
+    Verb("download", "download", DownloadConfig, "Fetch and verify weights, for machines that are offline."),
     Verb("doctor", "doctor", DoctorConfig, "Report devices, readers and access to weights."),
 ]

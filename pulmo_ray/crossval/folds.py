@@ -24,7 +24,7 @@ from pulmo_ray.mil.card import find_card, fold_file
 from pulmo_ray.mil.checkpoint import FoldCheckpoint
 from pulmo_ray.mil.fit import Fit, FoldSetup
 from pulmo_ray.mil.model import Model, ensemble
-from pulmo_ray.mil.registry import AGGREGATORS
+from pulmo_ray.mil.registry import aggregator_spec, code_version
 from pulmo_ray.mil.solve import solve
 from pulmo_ray.tasks.registry import AnyTask
 
@@ -63,7 +63,7 @@ class FoldJob:
 
     @property
     def is_solver(self) -> bool:
-        return AGGREGATORS[self.setup.design.aggregator].is_solver
+        return aggregator_spec(self.setup.design.aggregator).is_solver
 
     def access(self, call: Callable[..., Any], *arguments: Any) -> Any:
         """Read or write a file in the output folder, which on a cluster may be on the driver's own disk."""
@@ -133,7 +133,7 @@ def vouched_weights(out: str) -> list[str]:
 
 def jobs_of(configuration: Configuration, out: str, vouched: Collection[str] = ()) -> list[FoldJob]:
     data, features, options = configuration.data, configuration.features, configuration.point.options
-    design, revision = configuration.architecture, AGGREGATORS[configuration.aggregator].revision
+    design, revision = configuration.architecture, aggregator_spec(configuration.aggregator).revision
     weights = ""
     if configuration.released:
         Model(design).net.load_released(configuration.released)  # Weights that do not fit are refused now.
@@ -146,8 +146,8 @@ def jobs_of(configuration: Configuration, out: str, vouched: Collection[str] = (
         outcomes = truth.iloc[np.r_[train, val]].to_csv(index=False)
         slides = [features.keys[rows].tolist() for rows in roles]
         parts = {"model": shape, "revision": revision, "options": options, "weights": weights}
-        keys = [key_for(fold=fold, slides=slides, outcomes=outcomes, **parts)]
-        if revision == 1:
+        keys = [key_for(code=code_version(design.aggregator), fold=fold, slides=slides, outcomes=outcomes, **parts)]
+        if revision == 1 and not design.code:
             slides = [features.format_1_keys[rows].tolist() for rows in roles]
             keys.append(format_1_key(fold, spell_record("Architecture", shape), options, weights, slides, outcomes))
         setup = FoldSetup(fold, design, options, data.truth, train, val)

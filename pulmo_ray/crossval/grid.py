@@ -12,9 +12,11 @@ import numpy as np
 from pulmo_ray.base.errors import InputError, format_list, suggest
 from pulmo_ray.config.train import FitOptions, SweepConfig, TaskOptions, TrainConfig
 from pulmo_ray.crossval.plan import CrossValidationData, Features
+from pulmo_ray.encoders.catalogue import EncoderSpec
 from pulmo_ray.encoders.resolve import store_name
+from pulmo_ray.encoders.weights import fetch, find_local
 from pulmo_ray.mil.card import Architecture
-from pulmo_ray.mil.registry import AGGREGATORS, find_aggregator, parse_settings
+from pulmo_ray.mil.registry import aggregator_spec, find_aggregator, parse_settings
 
 MAX_POINTS = 1000
 _FIT = ("learning_rate", "epochs", "patience", "batch", "select")
@@ -77,7 +79,7 @@ class Configuration:
 def _values(texts: list[str], aggregators: list[str], flag: str, general: tuple[str, ...]) -> dict[str, dict[str, str]]:
     """By aggregator, the names that apply to it. A setting may be given to one alone, as hila.high."""
     found: dict[str, dict[str, str]] = {aggregator: {} for aggregator in aggregators}
-    known = {a: {*general, *AGGREGATORS[a].settings.model_fields} for a in aggregators}
+    known = {a: {*general, *aggregator_spec(a).settings.model_fields} for a in aggregators}
     for text in texts:
         written, _, value = (part.strip() for part in text.partition("="))
         owner, _, name = written.rpartition(".")
@@ -140,7 +142,7 @@ def fit_options(config: TaskOptions, **changes: Any) -> FitOptions:
 def single_point(config: TrainConfig) -> Point:
     aggregator = find_aggregator(config.aggregator)
     settings = parse_settings(aggregator, config.setting)
-    if config.weights and not AGGREGATORS[aggregator].weights:
+    if config.weights and not aggregator_spec(aggregator).weights:
         raise InputError(f"--weights: {aggregator} has no released weights, and is trained from the start.")
     return Point(aggregator, settings, fit_options(config, batch=config.batch or config.workers), {})
 
@@ -149,7 +151,7 @@ def configurations(data: CrossValidationData, points: list[Point], config: TaskO
     """Pair each point with each encoder. A released slide encoder takes only the features that it was pretrained on."""
     found = []
     for point in points:
-        if AGGREGATORS[point.aggregator].needs_foci and not data.task.clear_groups(data.truth):
+        if aggregator_spec(point.aggregator).needs_foci and not data.task.clear_groups(data.truth):
             raise InputError(
                 f"{point.aggregator} needs classes, of which one has no tumour. Choose another aggregator."
             )
@@ -163,7 +165,7 @@ def configurations(data: CrossValidationData, points: list[Point], config: TaskO
 
 def _misfit(aggregator: str, features: Features) -> str | None:
     """Say why the aggregator cannot take these features, if it cannot."""
-    spec, ours = AGGREGATORS[aggregator], features.recipe.encoder
+    spec, ours = aggregator_spec(aggregator), features.recipe.encoder
     if spec.encoder and not spec.takes(ours, features.width):
         encoder, width = spec.encoder
         return (
@@ -176,12 +178,14 @@ def _misfit(aggregator: str, features: Features) -> str | None:
 
 
 def released_weights(aggregator: str, given: str | None) -> Path | None:
-    if (name := AGGREGATORS[aggregator].weights) is None:
+    if (name := aggregator_spec(aggregator).weights) is None:
         return None
-    path = Path(given or "").expanduser().absolute()
-    path = path / name if path.is_dir() else path
-    if not given or not path.is_file():
-        raise InputError(
-            f"{aggregator} needs its released weights. Get {name} from its authors, and pass it with --weights."
-        )
-    return path
+    spec = EncoderSpec(name=aggregator, architecture="", repo=aggregator_spec(aggregator).repo, files=(name,))
+    where = Path(given).expanduser().absolute() if given else None
+    if where and (found := find_local(spec, where, alone=True)):
+        return found
+    if spec.repo and not (where and not where.exists()):
+        return fetch(spec)
+    raise InputError(
+        f"{aggregator} needs its released weights. Get {name} from its authors, and pass it with --weights."
+    )

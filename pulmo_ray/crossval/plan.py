@@ -64,7 +64,8 @@ class Features:
     @cached_property
     def format_1_keys(self) -> np.ndarray:
         def text(info: ShardInfo) -> str:
-            return info.model_dump_json(exclude=None if info.recipe.revision else {"recipe": {"revision"}})
+            added_since = {name for name in ("revision", "tensors") if getattr(info.recipe, name) is None}
+            return info.model_dump_json(exclude={"recipe": added_since})
 
         return np.array([format_1_key(list(map(text, infos))) for infos in self.infos], object)
 

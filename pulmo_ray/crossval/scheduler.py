@@ -20,7 +20,7 @@ from pulmo_ray.mil.registry import AGGREGATORS
 _BYTES_PER_THREAD = 2**20
 # A step needs up to about 50 times its bag, so four fits with bags up to this size share a GPU of 16 GB.
 _SMALL_BAG_BYTES = 64e6
-_WORKER_START_S = 4
+_WORKER_START_S, _RAY_START_S, _FEW_TRIALS = 4, 20, 10
 _LIGHT_BAG_BYTES = 2**22
 
 
@@ -37,8 +37,9 @@ class Scheduler:
     ) -> None:
         """Run trials. `ended` is told of each with its failure or None, and `waiting` is called meanwhile."""
         # The slowest aggregators go first, so that the run does not end on one.
-        trials = sorted(trials, key=lambda trial: -list(AGGREGATORS).index(trial.job.setup.design.aggregator))
-        with self._open_executor() as executor:
+        ranks = {name: -rank for rank, name in enumerate(AGGREGATORS)}
+        trials = sorted(trials, key=lambda trial: ranks.get(trial.job.setup.design.aggregator, -len(ranks)))
+        with self._open_executor(self._is_small(trials)) as executor:
             executor.require_visible(files[0] for features in self.data.features.values() for files in features.files)
             jobs, booking = self._placed(trials, executor), self._booking(trials, executor.workers)
             executor.run(jobs, booking, lambda number, failure: ended(trials[number], failure), waiting)
@@ -68,8 +69,18 @@ class Scheduler:
         weights = {name: shared.get(own.released) if own.released else None for name, own in self.grid.items()}
         return [replace(trial, job=place(trial.job, released=weights[trial.name])) for trial in trials]
 
+    @property
+    def _bag_bytes(self) -> np.ndarray:
+        return np.concatenate([features.bag_bytes for features in self.data.features.values()])
+
+    def _is_small(self, trials: list[Trial]) -> bool:
+        """Whether the work would be done before Ray and its workers had started. A solver counts as three epochs."""
+        jobs = [trial.job for trial in trials]
+        steps = sum(len(job.setup.train) * (3 if job.is_solver else job.setup.options.epochs) for job in jobs)
+        return len(jobs) <= _FEW_TRIALS and steps * (0.002 + 1e-8 * self._bag_bytes.mean()) < _RAY_START_S
+
     def _booking(self, trials: list[Trial], workers: Workers) -> Booking:
-        bag_bytes = np.concatenate([features.bag_bytes for features in self.data.features.values()])
+        bag_bytes = self._bag_bytes
         # By a low estimate of the work, so that only tiny fits queue behind one worker that has imported torch.
         steps = sum(len(trial.job.setup.train) * (trial.until or trial.job.setup.options.epochs) for trial in trials)
         at_once = 1 + int(steps * (0.003 + 2e-8 * bag_bytes.mean()) / _WORKER_START_S)

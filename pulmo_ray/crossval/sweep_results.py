@@ -22,7 +22,7 @@ from pulmo_ray.crossval.sweep_state import SweepState
 from pulmo_ray.evaluation.comparison import COLUMNS, compare
 from pulmo_ray.evaluation.evaluation import OpenMapper, evaluate_predictions, figure_names, table_files
 from pulmo_ray.evaluation.metrics import headline_estimate, over_folds
-from pulmo_ray.mil.registry import AGGREGATORS
+from pulmo_ray.mil.registry import aggregator_spec
 from pulmo_ray.report import sweep as report
 from pulmo_ray.report.methods import fitting_text, training_text
 from pulmo_ray.report.page import Section, page_files
@@ -114,7 +114,7 @@ def write_sweep_results(
         *report.sweep_sections(tables, spreads.reset_index("name"), data.task.headline, state.failure_texts),
     ]
     recipes = [features.recipe for features in data.features.values()]
-    aggregators = {c.aggregator: AGGREGATORS[c.aggregator].is_solver for c in state.grid.values()}
+    aggregators = {c.aggregator: aggregator_spec(c.aggregator).is_solver for c in state.grid.values()}
     methods = training_text(config, recipes, aggregators, len(state.grid), selected, others)
     facts = tables["leaderboard"], scores.tables["metrics"], leader.encoder, state.failure_texts
     brief = [data.description[0], headline, calls, *comparison]

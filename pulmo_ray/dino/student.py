@@ -18,8 +18,9 @@ from pulmo_ray.encoders.network import Network, build_backbone
 def require_vit(spec: EncoderSpec) -> None:
     from timm.models import VisionTransformer
 
+    is_timms = spec.architecture and not spec.needs_its_makers_code
     with torch.device("meta"):
-        backbone = build_backbone(spec) if spec.variant in (None, "swiglu") else None
+        backbone = build_backbone(spec) if is_timms and spec.variant in (None, "swiglu") else None
     if not isinstance(backbone, VisionTransformer) or not all(hasattr(b, "attn") for b in backbone.blocks):
         raise InputError(
             f"{spec.name} is not a plain ViT: it is convolutional, or has another kind of attention, and LoRA adapts "

@@ -17,7 +17,10 @@ RECORD, WEIGHTS, CONFIG = "pretraining.json", "adapter_model.safetensors", "adap
 
 
 class AdapterRecord(Record):
-    """`base` is as --encoder takes it, and `base_location` as --weights does. Weights are named by their SHA-256."""
+    """`base` is as --encoder takes it, and `base_location` as --weights does. Weights are named by their SHA-256.
+
+    `tile_um` is the base's field of view when the adapter was made.
+    """
 
     base: str
     base_location: str | None
@@ -25,6 +28,8 @@ class AdapterRecord(Record):
     weights: str
     settings: dict[str, Any]
     seen: PretrainingSlides
+    base_tensors: str = ""
+    tile_um: float = 128.0
 
 
 def write_adapter(folder: str, weights: bytes, config: bytes, seen: PretrainingSlides, **facts: Any) -> None:

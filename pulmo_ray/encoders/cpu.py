@@ -8,9 +8,6 @@ one way, and in bf16 took the cosine with float32 down to 0.998 for ResNet-50 an
 from typing import Any
 
 import torch
-from timm.layers import Attention, Mlp
-from timm.models.resnet import BasicBlock, Bottleneck, ResNet
-from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 _ONEDNN = torch.ops.mkldnn
@@ -58,33 +55,64 @@ class FusedResNet(nn.Module):
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, linear: Any, dtype: torch.dtype, gelu: bool = False) -> None:
+    """A linear layer, whose outputs are multiplied by any `gain`, and an optional GELU."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, gain: Tensor | None = None, gelu: bool = False
+    ) -> None:
         super().__init__()
+        if gain is not None:
+            weight, bias = weight * gain[:, None], None if bias is None else bias * gain
         self.dtype = dtype
-        self.weight = _ONEDNN._reorder_linear_weight(linear.weight.to(dtype), 512)  # For inputs of about 512 rows.
-        self.bias = None if linear.bias is None else linear.bias.to(dtype)
+        self.weight = _ONEDNN._reorder_linear_weight(weight.to(dtype), 512)  # For inputs of about 512 rows.
+        self.bias = None if bias is None else bias.to(dtype)
         self.activation: tuple[Any, ...] = ("gelu", [], "none") if gelu else ("none", [], "")
 
     def forward(self, x: Tensor) -> Tensor:
         return _ONEDNN._linear_pointwise(x.to(self.dtype), self.weight, self.bias, *self.activation)
 
 
-class ShortAttention(nn.Module):
-    """For a few hundred tokens, two matrix products beat the CPU's fused kernel. Scores stay in float32."""
+class FusedBlock(nn.Module):
+    """A ViT's block, with its scales folded into its weights. The residual stream and the norms stay in float32.
 
-    def __init__(self, attention: Any) -> None:
+    For a few hundred tokens, two matrix products beat the CPU's fused attention. With `only_class`, just the class
+    token comes out, which spares most of the last block.
+    """
+
+    def __init__(self, block: Any, dtype: torch.dtype, exact_scores: bool, only_class: bool) -> None:
         super().__init__()
-        self.qkv, self.proj, self.heads, self.scale = (
-            attention.qkv,
-            attention.proj,
-            attention.num_heads,
-            attention.scale,
-        )
+        attention, mlp = block.attn, block.mlp
+        self.norm1, self.norm2, self.heads = block.norm1, block.norm2, attention.num_heads
+        self.exact_scores, self.only_class = exact_scores, only_class
+        of_queries = torch.ones(attention.qkv.out_features)
+        of_queries[: len(of_queries) // 3] = attention.scale
+        self.qkv = PackedLinear(attention.qkv.weight, attention.qkv.bias, dtype, of_queries)
+        self.proj = PackedLinear(attention.proj.weight, attention.proj.bias, dtype, getattr(block.ls1, "gamma", None))
+        self.gate_last = getattr(mlp, "gate_last", None)
+        is_gelu = self.gate_last is None and type(mlp.act) is nn.GELU and mlp.act.approximate == "none"
+        self.fc1 = PackedLinear(mlp.fc1.weight, mlp.fc1.bias, dtype, gelu=is_gelu)
+        self.act = nn.Identity() if is_gelu else mlp.act
+        self.fc2 = PackedLinear(mlp.fc2.weight, mlp.fc2.bias, dtype, getattr(block.ls2, "gamma", None))
 
-    def forward(self, x: Tensor, **_: Any) -> Tensor:
+    def _attend(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        weights = ((q.float() * self.scale) @ k.float().mT).softmax(-1)
-        return self.proj((weights.to(v.dtype) @ v).transpose(1, 2).flatten(2))
+        q = q[:, :, :1] if self.only_class else q
+        if self.exact_scores:
+            q, k = q.float(), k.float()
+        # What all keys share changes no weight, but would make the scores large and their rounding coarse.
+        k = k - k.mean(dim=2, keepdim=True)
+        return self.proj(((q @ k.mT).softmax(-1).to(v.dtype) @ v).transpose(1, 2).flatten(2))
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        hidden = self.fc1(x)
+        if self.gate_last is None:
+            return self.fc2(self.act(hidden))
+        values, gates = hidden.chunk(2, dim=-1)[:: 1 if self.gate_last else -1]
+        return self.fc2(values * self.act(gates))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = (x[:, :1] if self.only_class else x) + self._attend(self.norm1(x))
+        return x.add_(self._feed_forward(self.norm2(x)))
 
 
 def _blocks(resnet: Any) -> list[Any]:
@@ -97,6 +125,8 @@ def _made_of(module: nn.Module, *kinds: type) -> bool:
 
 
 def _is_plain_resnet(model: Any) -> bool:
+    from timm.models.resnet import BasicBlock, Bottleneck, ResNet
+
     parts = (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Sequential, BasicBlock, Bottleneck)
     return (
         type(model) is ResNet
@@ -107,33 +137,35 @@ def _is_plain_resnet(model: Any) -> bool:
 
 
 def _is_plain_vit(model: Any) -> bool:
+    from timm.layers import Attention, GluMlp, Mlp
+    from timm.models.vision_transformer import Block, VisionTransformer
+
     return type(model) is VisionTransformer and all(
         type(block) is Block
         and _made_of(block.attn, Attention, nn.Linear, nn.Dropout)
         and block.attn.gate is None
-        and isinstance(getattr(block.mlp, "norm", None), nn.Identity)
+        and type(block.mlp) in (Mlp, GluMlp)
+        and isinstance(block.mlp.norm, nn.Identity)
         for block in model.blocks
     )
 
 
 def can_fuse(backbone: nn.Module) -> bool:
+    if not type(backbone).__module__.startswith("timm."):
+        return False
     has_onednn = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
     # Without AVX-512, oneDNN's linear layers and GELU are slower than torch's own.
     return has_onednn and (_is_plain_resnet(backbone) or (_is_plain_vit(backbone) and torch.cpu._is_avx512_supported()))
 
 
-def fuse(backbone: Any, dtype: torch.dtype) -> nn.Module:
-    """A faster equivalent of `backbone`, which is used up. In a ViT the residual stream and norms stay float32."""
-    if type(backbone) is ResNet:
+@torch.no_grad()
+def fuse(backbone: Any, dtype: torch.dtype, pooling: str = "cls+mean", exact_scores: bool = False) -> nn.Module:
+    """Make a faster equivalent of `backbone`, which is used up. `pooling` tells which of a ViT's tokens are needed."""
+    if _is_plain_resnet(backbone):
         return FusedResNet(backbone, dtype)
+    only_class = pooling == "cls" or (pooling == "model" and backbone.global_pool == "token")
+    last = len(backbone.blocks) - 1
     for index, block in enumerate(backbone.blocks):
         own = dtype if index else torch.float32
-        mlp = block.mlp
-        if type(block.mlp) is Mlp and type(mlp.act) is nn.GELU and mlp.act.approximate == "none":
-            mlp.fc1, mlp.act = PackedLinear(mlp.fc1, own, gelu=True), nn.Identity()
-        for parent in (block.attn, mlp):
-            for name, child in parent.named_children():
-                if type(child) is nn.Linear:
-                    setattr(parent, name, PackedLinear(child, own))
-        block.attn = ShortAttention(block.attn)
+        backbone.blocks[index] = FusedBlock(block, own, exact_scores, only_class and index == last)
     return backbone

@@ -1,15 +1,17 @@
 """Build an encoder in float32 and load its weights strictly."""
 
+import pickle
 import re
 import sys
+from functools import partial
 from typing import Any
 
-import timm
 import torch
 from torch import Tensor, nn
 
 from pulmo_ray.base.checkpoints import load_strictly, read_checkpoint
 from pulmo_ray.base.errors import InputError, format_list
+from pulmo_ray.encoders import key_layouts
 from pulmo_ray.encoders.catalogue import EncoderSpec
 from pulmo_ray.encoders.resolve import Encoder
 
@@ -28,6 +30,11 @@ class ConvStem(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.norm(self.proj(images).permute(0, 2, 3, 1))
+
+
+class UnitLength(nn.Module):
+    def forward(self, features: Tensor) -> Tensor:
+        return nn.functional.normalize(features.float(), dim=-1)
 
 
 class Network(nn.Module):
@@ -58,12 +65,21 @@ class Network(nn.Module):
 
 def build_backbone(spec: EncoderSpec) -> Any:
     """The architecture without a classifier, and with untrained weights."""
+    import timm
+
     arguments: dict[str, Any] = spec.arguments | {"num_classes": 0}
     if spec.variant == "swiglu":
         arguments |= {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": nn.SiLU}
     if spec.variant == "conv-stem":
         arguments["embed_layer"] = ConvStem
-    backbone = timm.create_model(spec.architecture, pretrained=False, **arguments)
+    if spec.norm_eps:
+        arguments["norm_layer"] = partial(nn.LayerNorm, eps=spec.norm_eps)
+    backbone: Any = timm.create_model(spec.architecture, pretrained=False, **arguments)
+    if spec.variant == "keep":
+        width = spec.width or backbone.embed_dim
+        backbone.head = nn.Sequential(
+            nn.Linear(backbone.embed_dim, width), nn.GELU(), nn.Linear(width, width), UnitLength()
+        )
     if spec.variant == "stage3":
         backbone.layer4 = nn.Identity()
     return backbone
@@ -71,6 +87,10 @@ def build_backbone(spec: EncoderSpec) -> Any:
 
 def load_network(encoder: Encoder) -> Network:
     spec = encoder.spec
+    if encoder.module:  # Pickled by the command that started this work, and never read from a file.
+        return Network(spec, pickle.loads(encoder.module)).cpu().float().eval().requires_grad_(False)
+    import timm
+
     # Drawing a ViT's random weights takes longer than loading its real ones. Other families compute buffers too.
     is_plain = timm.models.is_model_in_modules(spec.architecture, ["vision_transformer", "resnet"])
     with torch.device("meta" if is_plain else "cpu"):
@@ -79,13 +99,17 @@ def load_network(encoder: Encoder) -> Network:
         backbone = build_backbone(spec)
 
     state = read_checkpoint(encoder.files[0], "model", "state_dict")
-    # timm's own translation of older key layouts and of position embeddings for another input size.
-    if translate := getattr(sys.modules[type(backbone).__module__], "checkpoint_filter_fn", None):
-        try:
+    try:
+        if key_layouts.is_from_transformers(state):
+            state = key_layouts.from_transformers(state, backbone)
+        elif spec.variant == "keep":
+            state = key_layouts.from_keep(state)
+        # timm's own translation of older key layouts and of position embeddings for another input size.
+        elif translate := getattr(sys.modules[type(backbone).__module__], "checkpoint_filter_fn", None):
             state = translate(state, backbone)
-        except (RuntimeError, ValueError, KeyError, AttributeError, AssertionError) as error:
-            raise InputError(f"{encoder.files[0]} does not fit {spec.name}: {error}") from error
-    classifier = backbone.pretrained_cfg.get("classifier") or ()
+    except (RuntimeError, ValueError, KeyError, AttributeError, AssertionError) as error:
+        raise InputError(f"{encoder.files[0]} does not fit {spec.name}: {error}") from error
+    classifier = () if spec.variant == "keep" else backbone.pretrained_cfg.get("classifier") or ()
     unused = [classifier] if isinstance(classifier, str) else list(classifier)
     unused += ["layer4"] if spec.variant == "stage3" else []
     state = {key: value for key, value in state.items() if not key.startswith(tuple(f"{u}." for u in unused))}

@@ -7,6 +7,7 @@ on how the work was divided.
 import copy
 from collections.abc import Callable
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,18 +23,26 @@ CPU_BATCH_PER_THREAD = 2  # Activations stay in the cache.
 CUDA_BATCH = 128
 
 
-def make_runner(network: Network, device: str, precision: str, compiled: bool) -> Runner:
-    """uint8 tiles [N, size, size, 3] to float32 features [N, D]. `network` is left as it is."""
+def make_runner(network: Network, device: str, precision: str, compiled: bool, is_mixed: bool = False) -> Runner:
+    """Make the function from uint8 tiles [N, size, size, 3] to float32 features [N, D]. `network` is left as it is.
+
+    `is_mixed` keeps more in float32: on a GPU the weights and the residual stream, and on a CPU attention's scores.
+    """
     shared = {id(tensor): tensor for tensor in chain(network.parameters(), network.buffers())}
     if device == "cuda":
-        return CudaRunner(copy.deepcopy(network), DTYPES[precision], compiled)
+        return CudaRunner(copy.deepcopy(network), DTYPES[precision], compiled, is_mixed)
     if cpu.can_fuse(network.backbone) and not compiled:
         tuned = copy.deepcopy(network, shared)
-        tuned.backbone = cpu.fuse(tuned.backbone, DTYPES[precision])
+        tuned.backbone = cpu.fuse(tuned.backbone, DTYPES[precision], tuned.pooling, is_mixed)
         return CpuRunner(tuned)
     general = copy.deepcopy(network).to(memory_format=torch.channels_last)
     forward = torch.autocast("cpu", DTYPES[precision])(general.forward) if precision != "fp32" else general
     return CpuRunner(torch.compile(forward, dynamic=False, options={"freezing": True}) if compiled else forward)
+
+
+def use_full_float32() -> None:
+    """Switch TF32 off, with which a GPU's float32 convolutions would be less than that."""
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 
 
 class CpuRunner:
@@ -55,17 +64,18 @@ class CpuRunner:
 class CudaRunner:
     """Half-precision weights and fused attention. The next batch is copied from pinned memory while this one runs."""
 
-    def __init__(self, network: Network, dtype: torch.dtype, compiled: bool) -> None:
+    def __init__(self, network: Network, dtype: torch.dtype, compiled: bool, is_mixed: bool) -> None:
         torch.backends.cudnn.benchmark = True
-        network.backbone.to(dtype=dtype, memory_format=torch.channels_last)
-        network.input_dtype = dtype
+        network.input_dtype = torch.float32 if is_mixed else dtype
+        network.backbone.to(dtype=network.input_dtype, memory_format=torch.channels_last)
         network.cuda()
-        self.forward = torch.compile(network, dynamic=False) if compiled else network
+        forward: Any = torch.compile(network, dynamic=False) if compiled else network
+        self.forward = torch.autocast("cuda", dtype)(forward.__call__) if is_mixed else forward
         self.batch = CUDA_BATCH
         self.copies = torch.cuda.Stream()
 
     def __call__(self, tiles: np.ndarray) -> np.ndarray:
-        torch.backends.cudnn.allow_tf32 = False  # On by default, which would make float32 convolutions less than that.
+        use_full_float32()
         while True:
             try:
                 return self._run(tiles)

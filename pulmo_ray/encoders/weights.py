@@ -4,7 +4,10 @@ import hashlib
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
+from pulmo_ray.base import storage
+from pulmo_ray.base.cache import cache_home
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.outcome import say
 from pulmo_ray.encoders.catalogue import EncoderSpec
@@ -21,7 +24,8 @@ def find_local(spec: EncoderSpec, where: Path, alone: bool) -> Path | None:
 def find_cached(spec: EncoderSpec) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    found = [try_to_load_from_cache(spec.repo, name) for name in spec.files] if spec.repo else []
+    names = [f"{spec.subfolder}/{name}".lstrip("/") for name in spec.files]
+    found = [try_to_load_from_cache(spec.repo, name, repo_type=spec.repo_type) for name in names] if spec.repo else []
     return next((Path(path) for path in found if isinstance(path, str)), None)
 
 
@@ -37,14 +41,15 @@ def fetch(spec: EncoderSpec, dry_run: bool = False) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    page = f"https://huggingface.co/{spec.repo}"
-    if not dry_run:
+    page = f"https://huggingface.co/{'datasets/' * (spec.repo_type == 'dataset')}{spec.repo}"
+    place: dict[str, Any] = {"subfolder": spec.subfolder or None, "repo_type": spec.repo_type}
+    if not dry_run and not spec.files[0].endswith(".json"):
         say(f"Downloading the weights of {spec.name} from {page}, into Hugging Face's cache.")
     for name in spec.files:
         try:
             if dry_run:
-                return Path(hf_hub_download(spec.repo, name, dry_run=True).local_path)
-            return Path(hf_hub_download(spec.repo, name))
+                return Path(hf_hub_download(spec.repo, name, dry_run=True, **place).local_path)
+            return Path(hf_hub_download(spec.repo, name, **place))
         except errors.RemoteEntryNotFoundError:
             continue
         except Exception as error:  # The hub's client wraps a refusal in several ways.
@@ -59,10 +64,37 @@ def fetch(spec: EncoderSpec, dry_run: bool = False) -> Path:
     raise InputError(f"{page} has no {' or '.join(spec.files)}. Download the weights yourself, and use --weights.")
 
 
-def digest(path: Path) -> str:
-    """SHA-256 of a file. The hub's cache names its files so, which saves reading gigabytes."""
+def stated_digest(path: Path) -> str | None:
+    """Return the SHA-256 that the hub states for a large file, by which its cache names it."""
     real = path.resolve()
-    if real.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", real.name):
-        return real.name
-    with open(real, "rb") as file:
+    return real.name if real.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", real.name) else None
+
+
+def hash_file(path: Path) -> str:
+    with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(path: Path) -> str:
+    """Return a file's SHA-256. Taking the hub's word for it saves reading gigabytes."""
+    return stated_digest(path) or hash_file(path)
+
+
+def hash_tensors(state: dict[str, Any]) -> str:
+    """Hash tensors' sorted names, shapes and values. Batch counters play no part, and only some files have them."""
+    total = hashlib.sha256()
+    for name in sorted(name for name in state if not name.endswith("num_batches_tracked")):
+        total.update(f"{name} {list(state[name].shape)}".encode())
+        total.update(state[name].detach().cpu().float().contiguous().flatten().numpy().data)
+    return total.hexdigest()
+
+
+def tensor_digest(path: Path) -> str:
+    """Hash the tensors in a file. That is done once, and kept under the file's own hash."""
+    kept = str(cache_home() / "tensor-digests" / digest(path))
+    if not (found := storage.read_if_there(kept).decode()):
+        from pulmo_ray.base.checkpoints import read_checkpoint
+
+        found = hash_tensors(read_checkpoint(path, "model", "state_dict", "teacher"))
+        storage.write(kept, found.encode())
+    return found

@@ -4,8 +4,12 @@ import io
 
 import h5py
 import numpy as np
+import pandas as pd
 
-from pulmo_ray.features.shard import Shard, digest_of
+from pulmo_ray.base.errors import InputError, SlideError
+from pulmo_ray.base.storage import File
+from pulmo_ray.base.threads import map_ahead
+from pulmo_ray.features.shard import Shard, digest_of, read_shard
 
 # The attribute by which a slide that is exported and imported again is still known.
 EXPORTED_FROM = "pulmo_fingerprints"
@@ -54,3 +58,17 @@ def as_pt(shard: Shard) -> bytes:
 
 # For each layout, a slide's files below its encoder's folder.
 LAYOUTS = {"trident": {"{}.h5": as_h5}, "clam": {"h5_files/{}.h5": as_h5, "pt_files/{}.pt": as_pt}}
+
+
+def slide_means(encoder: str, files: dict[str, File]) -> pd.DataFrame:
+    """Make a table with a row for each slide, whose embedding is the mean of its tiles' features."""
+
+    def row(name: str) -> dict[str, object]:
+        try:
+            tiles = read_shard(files[name].url).embeddings
+        except SlideError as error:
+            raise InputError(f"{error}.") from error
+        mean = tiles.mean(axis=0, dtype=np.float64).astype(np.float32)
+        return {"slide_id": name, "encoder": encoder, "tiles": len(tiles), "embedding": mean}
+
+    return pd.DataFrame(map_ahead(row, list(files)))

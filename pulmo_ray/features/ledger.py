@@ -88,6 +88,13 @@ def read_sound_ledger(store: Store, encoder: str) -> tuple[Recipe | None, dict[s
         return None, {}, False
 
 
+def stored_recipe(store: Store, encoder: str) -> Recipe | None:
+    """Find the recipe of an encoder's features, if the store has any."""
+    first = dict(list(store.shards(encoder).get(encoder, {}).items())[:1])
+    infos = [info for info in read_infos(first).values() if not isinstance(info, SlideError)]
+    return (read_sound_ledger(store, encoder)[0] or infos[0].recipe) if infos else None
+
+
 def failed_slides(store: Store, encoder: str) -> set[str]:
     return {name for name, entry in read_ledger(store, encoder)[1].items() if entry.status == "failed"}
 

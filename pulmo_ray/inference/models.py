@@ -12,7 +12,7 @@ from pulmo_ray.cohort.overlap import Roster
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.inference.fusion import columns_of
 from pulmo_ray.mil.card import CARD, ModelCard, read_folder, read_reference
-from pulmo_ray.mil.registry import AGGREGATORS
+from pulmo_ray.mil.registry import aggregator_spec, code_version, find_aggregator
 from pulmo_ray.tasks.registry import AnyTask
 
 PANEL = "model/panel.json"
@@ -57,7 +57,8 @@ class TrainedModel:
             weights=weights,
             reference=self.card.reference,
             settings=self.card.settings,
-            revision=AGGREGATORS[self.card.aggregator].revision,
+            code=code_version(self.card.aggregator),
+            revision=aggregator_spec(self.card.aggregator).revision,
         )
 
     def path(self, *names: str) -> str:
@@ -83,6 +84,8 @@ def _model_folders(url: str) -> list[str]:
 
 
 def read_models(config: PredictConfig) -> list[TrainedModel]:
+    for aggregator in config.aggregator:
+        find_aggregator(aggregator)
     urls = [model for url in config.model for model in _model_folders(url)]
     urls = list(dict.fromkeys(urls))
     names = [""]
@@ -105,7 +108,7 @@ def read_models(config: PredictConfig) -> list[TrainedModel]:
             TrainedModel(
                 name,
                 url,
-                card,
+                card.with_code(),
                 {k: data for k, data in enumerate(files) if config.fold in (None, k)},
                 read_reference(url, card),
             )

@@ -1,14 +1,13 @@
 """Which encoder and recipe a model needs, and whether some features were made that way."""
 
-from dataclasses import replace
-
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.plug_ins import is_given, is_plug_in
 from pulmo_ray.base.records import Recipe, with_tile_size_of
 from pulmo_ray.config.options import flag
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.config.slides import TilingOptions
-from pulmo_ray.encoders.resolve import Encoder, is_folder, recipe_of
+from pulmo_ray.encoders.resolve import Encoder, recipe_of, typed_name
 from pulmo_ray.inference.models import TrainedModel
 
 
@@ -35,7 +34,7 @@ def require_recipe(model: TrainedModel, found: Recipe, where: str, config: Predi
     # Other tools state the tile's size in pixels of a nominal magnification.
     elif wanted.tile_um and found.tile_um and abs(wanted.tile_um / found.tile_um - 1) <= 0.1:
         unknown.add("tile_um")
-    if (config.encoder and config.assume_recipe) or (wanted.weights and wanted.weights == found.weights):
+    if (config.encoder and config.assume_recipe) or wanted.has_weights_of(found):
         unknown.add("encoder")
     assumed = wanted.model_copy(update={name: theirs[name] for name in unknown})
     assumed.require_same(found, where, f"{model.url} cannot use them. Predict from the slides, or with its weights.")
@@ -46,8 +45,11 @@ def encoder_name(model: TrainedModel, config: PredictConfig) -> str:
     if recipe.is_unknown:
         require_recipe(model, Recipe(encoder=recipe.encoder), config.slides, config)
     elif not folder and not (recipe.imported_from and config.encoder):
-        return recipe.encoder.replace("timm-", "timm:", 1) if is_folder(recipe.encoder) else recipe.encoder
-    if not config.encoder and folder and not storage.list_files(folder):
+        return typed_name(recipe.encoder)
+    if not config.encoder and folder and is_plug_in(folder):
+        if not is_given(folder):
+            raise InputError(f"{model.url} needs the plug-in {folder}. To run that code, give --encoder {folder}.")
+    elif not config.encoder and folder and not storage.list_files(folder):
         raise InputError(f"{model.url} needs the encoder that was at {folder}. Say where it is now with --encoder.")
     return config.encoder or folder or recipe.encoder
 
@@ -63,10 +65,10 @@ def recipe_for(model: TrainedModel, encoder: Encoder, config: PredictConfig) -> 
             raise InputError(f"{flag(name)}: the recipe of {model.url} decides this, and has {known[name]}.")
     if not wanted.tiling and not config.tile_um:
         known["tile_um"] = wanted.tile_um
-    if wanted.weights == encoder.digest:  # Its folder may have been renamed.
-        encoder = replace(encoder, spec=replace(encoder.spec, name=wanted.encoder))
-    recipe = recipe_of(encoder, config.model_copy(update=known))
-    require_recipe(model, recipe, f"The encoder at {encoder.files[-1]}", config)
+    recipe = recipe_of(encoder, config.model_copy(update=known)).naming_weights_as(wanted)
+    if wanted.has_weights_of(recipe):  # Its folder may have been renamed.
+        recipe = recipe.model_copy(update={"encoder": wanted.encoder})
+    require_recipe(model, recipe, f"The encoder at {encoder.files[-1] if encoder.files else encoder.folder}", config)
     if encoder.spec.width not in (None, model.card.width):
         raise InputError(f"{model.url} takes {model.card.width} values a tile, not {encoder.spec.name}'s.")
     return recipe

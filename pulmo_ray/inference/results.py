@@ -1,6 +1,6 @@
 """From cached predictions to a prediction's tables and page."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from pulmo_ray.base.outcome import Outcome, failures_of, summary
 from pulmo_ray.evaluation.metrics import headline_table, lead_text
 from pulmo_ray.evaluation.staging import STAGES, stage_patients, staging_text
 from pulmo_ray.features.bag_list import BAG_LIST, bag_list_file
-from pulmo_ray.inference.cache import PredictionCache
+from pulmo_ray.inference.cache import CachedPrediction, PredictionCache
 from pulmo_ray.inference.fusion import columns_of, covariates_of, fused
 from pulmo_ray.inference.models import TrainedModel
 from pulmo_ray.mil.familiarity import LEAST_PATIENTS
@@ -24,30 +24,54 @@ _STAGES = ["tissue", "read", "encode", "predict", "heatmap"]
 _PRINTED = 5
 
 
-def predictions_of(model: TrainedModel, samples: pd.DataFrame, cache: PredictionCache) -> Predictions:
-    """The samples that have an answer, with the model's calls."""
-    found = cache.found[model.name]
-    rows = samples[samples["sample_id"].isin(found)]
-    outputs = np.array([found[sample].outputs for sample in rows["sample_id"]], float)
-    task = model.task
+def _decided(
+    model: TrainedModel, rows: pd.DataFrame, answers: Sequence[Any], sizes: Sequence[float | None]
+) -> Predictions:
+    outputs, task, focus_mm = np.array(answers, float), model.task, np.array(sizes, float)
     if model.fusions and len(rows):
         covariates = covariates_of(rows, model.fusions)
         outputs = np.mean([fused(task, fusion, outputs, covariates) for fusion in model.fusions], axis=0)
-    predictions = task.with_outputs(task.truth(rows), outputs)
-    sizes = np.array([found[sample].focus_mm for sample in rows["sample_id"]], float)
-    return task.decide(task.with_foci(predictions, sizes) if np.isfinite(sizes).any() else predictions, model.rule)
+    found = task.with_outputs(task.truth(rows), outputs)
+    return task.decide(task.with_foci(found, focus_mm) if np.isfinite(focus_mm).any() else found, model.rule)
 
 
-def prediction_table(model: TrainedModel, samples: pd.DataFrame, cache: PredictionCache) -> pd.DataFrame:
-    found = predictions_of(model, samples, cache)
-    unknown = [name for name in ("fold", *model.task.columns) if name not in samples]
+def answer_table(
+    model: TrainedModel,
+    rows: pd.DataFrame,
+    outputs: Sequence[Any],
+    focus_mm: Sequence[float | None],
+    distances: Sequence[float | None],
+) -> pd.DataFrame:
+    """Make the rows of predictions.csv, from what the model gave for each sample."""
+    found = _decided(model, rows, outputs, focus_mm)
+    unknown = [name for name in ("fold", *model.task.columns) if name not in rows]
     table = model.task.prediction_table(found, model.rule, has_triage=bool(model.card.ppv)).drop(columns=unknown)
     if model.reference:
-        distances = np.array([cache.found[model.name][sample].distance for sample in found.sample], float)
-        table = table.assign(unfamiliar=distances > 1, distance=distances)
+        table = table.assign(unfamiliar=np.array(distances, float) > 1, distance=np.array(distances, float))
         if "triage" in table:
             table.loc[table["unfamiliar"], "triage"] = REVIEW
     return table
+
+
+def _answered(
+    model: TrainedModel, samples: pd.DataFrame, cache: PredictionCache
+) -> tuple[pd.DataFrame, list[CachedPrediction]]:
+    found = cache.found[model.name]
+    rows = samples[samples["sample_id"].isin(found)]
+    return rows, [found[sample] for sample in rows["sample_id"]]
+
+
+def predictions_of(model: TrainedModel, samples: pd.DataFrame, cache: PredictionCache) -> Predictions:
+    """Return the samples that have an answer, with the model's calls."""
+    rows, answers = _answered(model, samples, cache)
+    return _decided(model, rows, [own.outputs for own in answers], [own.focus_mm for own in answers])
+
+
+def prediction_table(model: TrainedModel, samples: pd.DataFrame, cache: PredictionCache) -> pd.DataFrame:
+    rows, answers = _answered(model, samples, cache)
+    return answer_table(
+        model, rows, *([getattr(own, name) for own in answers] for name in ("outputs", "focus_mm", "distance"))
+    )
 
 
 def describe_row(model: TrainedModel, row: Mapping[str, Any]) -> str:

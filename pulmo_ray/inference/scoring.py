@@ -9,6 +9,7 @@ import numpy as np
 
 from pulmo_ray.base.documents import key_for
 from pulmo_ray.base.errors import InputError, SlideError
+from pulmo_ray.base.records import Bag
 from pulmo_ray.base.storage import File
 from pulmo_ray.config.predict import PredictConfig
 from pulmo_ray.features.bags import bag_of
@@ -35,12 +36,17 @@ class BagResult:
 
     request: BagRequest
     outputs: dict[str, Any] = field(default_factory=dict)
-    distances: dict[str, float] = field(default_factory=dict)
+    distances: dict[str, float | None] = field(default_factory=dict)
     focus_mm: dict[str, float | None] = field(default_factory=dict)
     pictures: dict[str, dict[str, bytes]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     failure: str = ""
     warnings: list[str] = field(default_factory=list)
+
+
+def distance_of(model: TrainedModel, bag: Bag) -> float | None:
+    """Measure how unlike the training data a bag is, if the model has a record of them."""
+    return Reference.from_bytes(model.reference).distance(bag) if model.reference else None
 
 
 def passed_on(request: BagRequest) -> Iterator[BagRequest]:
@@ -106,8 +112,7 @@ class Scorer:
                 return BagResult(request, failure=f"{model.url} gives no finite output")
             result.outputs[name], result.pictures[name] = reading.outputs.tolist(), {}
             result.focus_mm[name] = reading.focus_mm
-            if model.reference:
-                result.distances[name] = Reference.from_bytes(model.reference).distance(bag)
+            result.distances[name] = distance_of(model, bag)
             if reading.attention is not None and self.heatmaps:
                 attention[name] = reading.attention, reading.tumour
         result.seconds["predict"], started = time.perf_counter() - started, time.perf_counter()

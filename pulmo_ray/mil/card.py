@@ -8,8 +8,9 @@ from pydantic import ValidationError, model_validator
 from pulmo_ray.base import storage
 from pulmo_ray.base.documents import Document, Format
 from pulmo_ray.base.errors import InputError
+from pulmo_ray.base.plug_ins import is_plug_in
 from pulmo_ray.base.records import DecisionRule, Fusion, Recipe, Record
-from pulmo_ray.mil.registry import AGGREGATORS
+from pulmo_ray.mil.registry import AGGREGATORS, aggregator_spec, code_of
 from pulmo_ray.stats.predictions import class_order
 from pulmo_ray.tasks.registry import TASKS, AnyTask
 
@@ -38,11 +39,24 @@ class Architecture(Record):
     task: str
     classes: tuple[str, ...] = ()
     positive: str | None = None
+    # Other people's code for the aggregator. It travels to workers with this record, and is never stored.
+    _code: bytes | None = None
 
     @staticmethod
     def of(task: AnyTask, aggregator: str, settings: dict[str, Any], width: int) -> "Architecture":
         facts: dict[str, Any] = {"task": task.kind, "classes": task.classes, "positive": task.positive}
-        return Architecture(aggregator=aggregator, settings=settings, width=width, outputs=task.logits, **facts)
+        return Architecture(
+            aggregator=aggregator, settings=settings, width=width, outputs=task.logits, **facts
+        ).with_code()
+
+    def with_code(self) -> Self:
+        """Take along any code that the aggregator needs. That is refused unless the user has asked for it."""
+        self._code = code_of(self.aggregator)
+        return self
+
+    @property
+    def code(self) -> bytes | None:
+        return self._code
 
     def make_task(self) -> AnyTask:
         return TASKS[self.task](self.classes, self.positive)
@@ -77,9 +91,9 @@ class ModelCard(Architecture, DecisionRule):
 
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:
-        if self.aggregator not in AGGREGATORS:
+        if self.aggregator not in AGGREGATORS and not is_plug_in(self.aggregator):
             raise ValueError(f"there is no aggregator '{self.aggregator}'")
-        AGGREGATORS[self.aggregator].settings(**self.settings)
+        aggregator_spec(self.aggregator).settings(**self.settings)
         if not self.weights or not {len(self.fold_rules), len(self.fusions)} <= {0, len(self.weights)}:
             raise ValueError("it has the wrong number of folds")
         if self.task not in TASKS:

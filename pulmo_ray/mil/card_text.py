@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from pulmo_ray.mil.card import ModelCard
-from pulmo_ray.mil.registry import AGGREGATORS
+from pulmo_ray.mil.registry import aggregator_spec
 
 CARD_TEXT = "model_card.md"
 _UNKNOWN = ["Not known: the model was converted from another's weights."]
@@ -33,7 +33,7 @@ def card_text(
         "Recipe": [
             f"Tiles are of {size}, and are encoded with {recipe.encoder}.",
             "The features were imported from another tool." if recipe.imported_from else "",
-            f"The aggregator is {card.aggregator}. {AGGREGATORS[card.aggregator].description}.",
+            f"The aggregator is {card.aggregator}. {aggregator_spec(card.aggregator).description}.",
             f"A prediction is the mean of {len(card.weights)} folds' models." if card.weights[1:] else "",
             f"It was written by pulmo_ray {version('pulmo-ray')}. model.json has every setting.",
         ],

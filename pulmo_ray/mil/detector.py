@@ -24,7 +24,7 @@ _HIDDEN, _ROUNDS, _STEPS, _BATCH, _LEARNING_RATE, _NOISE = 48, 4, 120, 512, 4e-3
 _TILES_EACH, _ODD_EACH = 32, 8
 # A tile is taught as tumour if it scores above every tile of this share of the clear bags.
 _CLEAR_SHARE = 0.8
-_WEIGHT_SD = 6.0
+_WEIGHT_DECAY, _WEIGHT_SD = 0.05, 6.0
 _MOST_GROUPS = 8
 
 
@@ -89,6 +89,15 @@ def _network(size: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(size, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, 1))
 
 
+def gradient(network: nn.Module, batch: Tensor, truth: Tensor) -> Tensor:
+    """Return the gradient of a network's mean log loss, for all its parameters in one vector."""
+    first, first_bias, [second], second_bias = network.parameters()
+    hidden = torch.addmm(first_bias, batch, first.T).relu_()
+    errors = torch.addmv(second_bias, hidden, second).sigmoid_().sub_(truth).div_(len(batch))
+    of_hidden = hidden.sign().mul_(torch.outer(errors, second))
+    return torch.cat([(of_hidden.T @ batch).flatten(), of_hidden.sum(dim=0), errors @ hidden, errors.sum()[None]])
+
+
 def _parts(data: TrainingSet) -> np.ndarray:
     """Deal the patients into parts, in the order of their outcomes, so that each part has its share."""
     patient = data.truth.cluster
@@ -144,14 +153,26 @@ class _Teacher:
                 tumour.append(self._bags[row][self._drawn(above, _TILES_EACH)] * self._gain)
             self._train(network, normal, tumour)
 
+    @torch.no_grad()
     def _train(self, network: nn.Module, normal: Sequence[Tensor], tumour: Sequence[Tensor]) -> None:
-        sides, half = [torch.cat(list(normal)), torch.cat(list(tumour))], _BATCH // 2
-        truth = torch.arange(2.0).repeat_interleave(half)
-        optimiser = torch.optim.AdamW(network.parameters(), _LEARNING_RATE, weight_decay=0.05, fused=True)
-        for step in range(_STEPS):
-            optimiser.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / _STEPS)
-            batch = torch.cat([side[self._rng.integers(len(side), size=half)] for side in sides])
-            batch += _NOISE * torch.randn_like(batch)
-            nn.functional.binary_cross_entropy_with_logits(network(batch)[:, 0], truth).backward()
-            optimiser.step()
-            optimiser.zero_grad()
+        """Minimise the log loss of noisy, balanced batches with AdamW.
+
+        The network is so small that autograd, torch's optimiser and fresh noise would take most of the time.
+        """
+        tiles, half = torch.cat([*normal, *tumour]), _BATCH // 2
+        first_tumour, size = sum(map(len, normal)), _BATCH * tiles.shape[1]
+        sides = [self._rng.integers(*span, (_STEPS, half)) for span in [(0, first_tumour), (first_tumour, len(tiles))]]
+        truth, noise = torch.arange(2.0).repeat_interleave(half), _NOISE * torch.randn(3 * size)
+        weights = nn.utils.parameters_to_vector(network.parameters())
+        nn.utils.vector_to_parameters(weights, network.parameters())  # They are now views of `weights`.
+        mean, square = torch.zeros(2, len(weights))
+        for step, rows in enumerate(torch.from_numpy(np.hstack(sides)), 1):
+            start = int(self._rng.integers(2 * size))
+            batch = tiles.index_select(0, rows).add_(noise[start : start + size].view(_BATCH, -1))
+            slope, rate = gradient(network, batch, truth), _LEARNING_RATE * (1 - (step - 1) / _STEPS)
+            mean.lerp_(slope, 0.1)
+            square.lerp_(slope * slope, 0.001)
+            spread = (square / (1 - 0.999**step)).sqrt_().add_(1e-8)
+            weights.mul_(1 - rate * _WEIGHT_DECAY).addcdiv_(mean, spread, value=-rate / (1 - 0.9**step))
+        for parameter in network.parameters():  # safetensors stores no views.
+            parameter.data = parameter.data.clone()

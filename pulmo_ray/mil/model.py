@@ -30,7 +30,9 @@ class Model(nn.Module):
     def __init__(self, design: Architecture) -> None:
         super().__init__()
         self.task = design.make_task()
-        self.net: Aggregator = build_aggregator(design.aggregator, design.width, design.outputs, design.settings)
+        self.net: Aggregator = build_aggregator(
+            design.aggregator, design.width, design.outputs, design.settings, design.code
+        )
         self.register_buffer("centre", torch.zeros(design.width))
         self.register_buffer("gain", torch.ones(design.width))
         self.register_buffer("shift", torch.zeros(design.outputs))

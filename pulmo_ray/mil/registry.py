@@ -1,11 +1,14 @@
 """The aggregators by name, with their settings. Listing and checking them needs no torch."""
 
 import importlib
+import inspect
+import pickle
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
+from pulmo_ray.base import plug_ins
 from pulmo_ray.base.errors import InputError, suggest
 from pulmo_ray.base.records import Record
 
@@ -33,6 +36,7 @@ class AggregatorSpec:
     """`source` is a module in `aggregators` and its class. One with released `weights` fits only their `encoder`.
 
     `revision` rises whenever the same data and settings give another model. Finished folds are then fitted again.
+    Weights that are on the hub have a `repo`. One that `runs_hub_code` takes its code from there too.
     One that `is_solver` is fitted in one go, on a CPU. One that `needs_foci` takes only tasks with a clear class.
     """
 
@@ -44,9 +48,13 @@ class AggregatorSpec:
     revision: int = 1
     is_solver: bool = False
     needs_foci: bool = False
+    repo: str | None = None
+    runs_hub_code: bool = False
 
     def takes(self, encoder: str, width: int | None = None) -> bool:
-        return self.encoder is None or (self.encoder[0] in encoder.lower() and width in (None, self.encoder[1]))
+        return self.encoder is None or (
+            self.encoder[0] in encoder.lower().replace("conch_v15", "conch-1.5") and width in (None, self.encoder[1])
+        )
 
 
 AGGREGATORS = {
@@ -62,12 +70,60 @@ AGGREGATORS = {
     "hila": AggregatorSpec("hila.Hila", "Bidirectional Mamba with high- and low-attention flows", HilaSettings),
     "chief": AggregatorSpec("chief.Chief", "CHIEF, fine-tuned", Record, "CHIEF_pretraining.pth", ("ctranspath", 768)),
     "gigapath": AggregatorSpec(
-        "gigapath.GigaPath", "GigaPath's slide encoder, fine-tuned", Record, "slide_encoder.pth", ("gigapath", 1536)
+        "gigapath.GigaPath",
+        "GigaPath's slide encoder, fine-tuned",
+        Record,
+        "slide_encoder.pth",
+        ("gigapath", 1536),
+        repo="prov-gigapath/prov-gigapath",
     ),
+    **{
+        name.lower(): AggregatorSpec(
+            f"frozen.{name.capitalize()}",
+            f"Ridge regression on {name}'s embedding of the slide",
+            encoder=encoder,
+            is_solver=True,
+            repo=repo,
+            runs_hub_code=True,
+        )
+        for name, encoder, repo in [
+            ("TITAN", ("conch-1.5", 768), "MahmoodLab/TITAN"),
+            ("PRISM", ("virchow", 2560), "paige-ai/Prism"),
+        ]
+    },
 }
+_PLUG_IN = AggregatorSpec("", "It is a plug-in, whose code is not in this folder")
+
+
+def aggregator_spec(name: str) -> AggregatorSpec:
+    return _PLUG_IN if plug_ins.is_plug_in(name) else AGGREGATORS[name]
+
+
+def code_of(name: str) -> bytes | None:
+    """Pack a plug-in for the workers, or check that code from the hub is trusted. Nothing is imported."""
+    if plug_ins.is_plug_in(name):
+        if not plug_ins.is_given(name):
+            raise InputError(f"This model needs the plug-in {name}. To run that code, give --aggregator {name}.")
+        return plug_ins.packed(made := plug_ins.load(name), [made])
+    if (spec := AGGREGATORS[name]).runs_hub_code and spec.repo:
+        plug_ins.require_trust(name, spec.repo)
+        return b"trusted"
+    return None
+
+
+def code_version(name: str) -> str | None:
+    """Hash a plug-in's code, so that its folds are fitted again when that changes."""
+    return plug_ins.code_digest([plug_ins.load(name)]) if plug_ins.is_plug_in(name) else None
 
 
 def find_aggregator(name: str) -> str:
+    """Check a name that the user has given, and import it if it is a plug-in's."""
+    if plug_ins.is_plug_in(name):
+        if not (inspect.isclass(made := plug_ins.load(name)) or inspect.isfunction(made)):
+            raise InputError(
+                f"{name} must be a class or function of width and outputs, since each fold builds its own."
+            )
+        return name
     key = name.lower().replace("_", "-")
     if key not in AGGREGATORS:
         raise InputError(f"Unknown aggregator '{name}'. {suggest(name, AGGREGATORS)}")
@@ -76,7 +132,7 @@ def find_aggregator(name: str) -> str:
 
 def parse_settings(name: str, texts: list[str]) -> dict[str, Any]:
     """Every setting of the aggregator, from NAME=VALUE texts and the defaults."""
-    kind = AGGREGATORS[name].settings
+    kind = aggregator_spec(name).settings
     given: dict[str, str] = {}
     for text in texts:
         key, _, value = (part.strip() for part in text.partition("="))
@@ -92,7 +148,15 @@ def parse_settings(name: str, texts: list[str]) -> dict[str, Any]:
         raise InputError(f"--setting {problem['loc'][0]}={problem['input']}: {problem['msg']}.") from None
 
 
-def build_aggregator(name: str, width: int, outputs: int, settings: dict[str, Any] | None = None) -> Any:
+def build_aggregator(
+    name: str, width: int, outputs: int, settings: dict[str, Any] | None = None, code: bytes | None = None
+) -> Any:
+    """Build an aggregator. `code` is from `code_of`, in the process of the command."""
+    code = code or code_of(name)
+    if plug_ins.is_plug_in(name) and code:
+        from pulmo_ray.mil.aggregators.plug_in import build_plug_in
+
+        return build_plug_in(name, pickle.loads(code), width, outputs)
     module, _, kind = AGGREGATORS[name].source.partition(".")
     build = getattr(importlib.import_module(f"pulmo_ray.mil.aggregators.{module}"), kind)
     return build(width, outputs, **AGGREGATORS[name].settings(**settings or {}).model_dump())

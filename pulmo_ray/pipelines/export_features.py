@@ -1,4 +1,4 @@
-"""`pulmo export`: shards -> the h5 files of TRIDENT and CLAM."""
+"""`pulmo export`: shards -> the files of TRIDENT and CLAM, or a table of slide embeddings."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,8 @@ from pulmo_ray.base.storage import File, identity, join
 from pulmo_ray.base.threads import map_ahead
 from pulmo_ray.config.features import ExportConfig
 from pulmo_ray.encoders.resolve import store_name
-from pulmo_ray.features.export import LAYOUTS
+from pulmo_ray.features.bags import usable_shards
+from pulmo_ray.features.export import LAYOUTS, slide_means
 from pulmo_ray.features.ledger import failed_slides
 from pulmo_ray.features.shard import read_shard
 from pulmo_ray.features.store import Store
@@ -23,6 +24,8 @@ from pulmo_ray.features.store import Store
 def run(config: ExportConfig) -> Outcome:
     store = Store(config.store)
     found = store.select(store_name(config.encoder) if config.encoder else None)
+    if config.layout == "table":
+        return _export_tables(store, found, config)
     rows = []
     with locked(config.out, "export"), progress_bar("export", "slides", sum(map(len, found.values()))) as bar:
         outputs = {encoder: _output(store, encoder, files, config) for encoder, files in found.items()}
@@ -37,6 +40,26 @@ def run(config: ExportConfig) -> Outcome:
         f"{name}: {pluralize(n, 'slide')} in {join(config.out, f'features_{name}')}" for name, n in written.items()
     ]
     return Outcome("\n".join(lines), table, [f"{row['slide_id']}: {row['reason']}" for row in rows if row["reason"]])
+
+
+def _export_tables(store: Store, found: dict[str, dict[str, File]], config: ExportConfig) -> Outcome:
+    """Write a table for each encoder. The outcome's own has them all."""
+    tables, lines = [], []
+    with locked(config.out, "export"):
+        for encoder, files in found.items():
+            infos, notes = usable_shards(store, encoder, files)
+            output = Output(
+                config.out, "export", name=f"export-{key_for(store=identity(store.url), table=encoder)[:16]}"
+            )
+            output.disown(output.recognised)
+            output.reserve([path := f"slides_{encoder}.parquet"])
+            tables.append(slide_means(encoder, {name: files[name] for name in infos}))
+            with output.writing():
+                lines += [
+                    f"{encoder}: {pluralize(len(infos), 'slide')} in {output.write(path, tables[-1].to_parquet())}"
+                ]
+            lines += notes
+    return Outcome("\n".join(lines), pd.concat(tables, ignore_index=True))
 
 
 def _paths(encoder: str, slide_id: str, layout: str) -> list[str]:

@@ -5,6 +5,7 @@ import pandas as pd
 from pulmo_ray.base.outcome import Outcome
 from pulmo_ray.config.options import Options
 from pulmo_ray.encoders.catalogue import CATALOGUE
+from pulmo_ray.encoders.resolve import OTHER_FORMS
 from pulmo_ray.mil.registry import AGGREGATORS
 
 
@@ -27,7 +28,7 @@ def run(config: Options) -> Outcome:
         }
         for name, spec in AGGREGATORS.items()
     )
-    also = "Also as encoders: timm:<name>, or a folder with a timm model."
+    also = f"Also as encoders: {OTHER_FORMS}."
     tables = {"encoder": encoders, "aggregator": aggregators}
     table = pd.concat(
         [rows.rename(columns={kind: "name"}).assign(kind=kind) for kind, rows in tables.items()], ignore_index=True

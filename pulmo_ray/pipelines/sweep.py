@@ -53,7 +53,7 @@ def sweep(config: SweepConfig, only: set[str] | None = None, roles: pd.DataFrame
     from pulmo_ray.crossval.sweep_state import SweepState
 
     baselines = Baselines.of(data, config)
-    state = SweepState(Scheduler(grid, partial(open_executor, config, config.track)), config)
+    state = SweepState(Scheduler(grid, partial(open_executor, config, trackers=config.track)), config)
     kept = [*model_folders(config), "trials"]
     with output_folder(config.out, "sweep", sweep_files(state, config), kept) as output, one_session():
         if only is None:  # A study's task keeps its folder, whatever its settings become.

@@ -14,12 +14,13 @@ from pulmo_ray.crossval.grid import configurations, single_point
 from pulmo_ray.crossval.plan import plan_data, require_same_task
 from pulmo_ray.inference.stores import select_shards
 from pulmo_ray.mil.card import delete_folds_from
-from pulmo_ray.pipelines.panel import run_panel
 from pulmo_ray.pipelines.runtime.executors import open_executor
 
 
 def run(config: TrainConfig) -> Outcome:
     if config.panel:
+        from pulmo_ray.pipelines.panel import run_panel
+
         single_point(config)
         return run_panel(config, [config.encoder] if config.encoder else [], train)
     return train(config)

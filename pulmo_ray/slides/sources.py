@@ -30,6 +30,7 @@ MAX_SLIDES = 1_000_000
 # The most readers that any one file has.
 MAX_READERS = 3
 _MAX_INDEX_BYTES = 2**20
+_FEW_SLIDES, _FEW_BYTES = 32, 12e6
 # A mask that was corrected in the viewer lies beside its slide, under the slide's whole name and this ending.
 CORRECTED_MASK = ".mask.png"
 
@@ -99,6 +100,11 @@ def find_slides(options: SlideOptions) -> tuple[list[Source], list[str]]:
     for source in sources:
         require_usable_id(source)
     return sources, notes
+
+
+def are_few(sources: list[Source]) -> bool:
+    """Whether the slides are so few and small that starting Ray would take longer than it saves."""
+    return len(sources) <= _FEW_SLIDES and sum(source.size for source in sources) <= _FEW_BYTES
 
 
 def with_masks(sources: list[Source], masks: dict[str, File]) -> list[Source]:

@@ -56,6 +56,19 @@ def read_tiles(
         yield TileBatch(np.array(rows, int), [filled[shape] for shape in shapes], np.array(damaged, int))
 
 
+def decoded_in_order(slide: Slide, grid: TileGrid, batch: int) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+    """Yield the rows of up to `batch` sound tiles in the grid's order, with their pixels at the level's own size."""
+    for start in range(0, len(grid), batch):
+        rows = slice(start, start + batch)
+        part = TileGrid(grid.tile_px, grid.level, grid.x[rows], grid.y[rows], grid.tissue[rows])
+        found = {row: pixels for row, pixels in _decode_part(slide, part, 0, 1) if pixels is not None}
+        yield start + np.array(sorted(found), int), [found[row] for row in sorted(found)]
+
+
+def resized(tiles: Sequence[np.ndarray] | np.ndarray, transform: Transform, exact: bool = False) -> np.ndarray:
+    return np.stack([_resize(tile, transform.size, transform.resize, transform.interpolation, exact) for tile in tiles])
+
+
 def _resize(pixels: np.ndarray, size: int, resize: int, interpolation: str, exact: bool) -> np.ndarray:
     """Pillow's resize or else, several times faster and within a grey level of it, torch's; then the centre crop."""
     if exact:

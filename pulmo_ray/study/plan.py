@@ -21,7 +21,7 @@ from pulmo_ray.encoders.resolve import Encoder, resolve_by_name
 from pulmo_ray.features.bags import slide_contents, usable_shards
 from pulmo_ray.features.store import Store
 from pulmo_ray.inference.stores import select_shards
-from pulmo_ray.mil.registry import AGGREGATORS
+from pulmo_ray.mil.registry import aggregator_spec
 from pulmo_ray.slides.preview import edited_masks
 from pulmo_ray.slides.sources import Source, find_slides, require_distinct, with_masks
 from pulmo_ray.study.pretraining import chosen_slides
@@ -112,7 +112,7 @@ def plan_study(study: Study) -> StudyPlan:
             "`slides`, test on a `holdout`, or set `transductive: true`."
         )
     (encoders, stored), base, given = _encoders(study), _base(study), study.shared.values.get("weights")
-    needs_weights = any(AGGREGATORS[p.aggregator].weights for t in study.tasks.values() for p in points_of(t.sweep))
+    needs_weights = any(aggregator_spec(p.aggregator).weights for t in study.tasks.values() for p in points_of(t.sweep))
     if given and not needs_weights and not weights_for(given, [*encoders.values(), *filter(None, [base])]):
         raise study.shared.error(f"{given} holds no weights for this study's models.", "weights")
     slide_ids = {name: set(own) for name, own in ids.items()}
@@ -178,7 +178,7 @@ def _encoders(study: Study) -> tuple[dict[str, Encoder], dict[str, list[str]]]:
     stored = stored or {name: list(dict.fromkeys(found[e].spec.name for e in own)) for name, own in names.items()}
     for name, task in study.tasks.items():
         for point in points_of(task.sweep):
-            spec = AGGREGATORS[point.aggregator]
+            spec = aggregator_spec(point.aggregator)
             if (needs := spec.encoder) and not any(map(spec.takes, stored[name])):
                 raise task.scope.error(f"{point.aggregator} needs the encoder {needs[0]}.", "aggregator")
     return found, stored

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from aiohttp import web
-from loky import cpu_count
 
+from pulmo_ray.base.allocation import usable_cpus
 from pulmo_ray.base.errors import SlideError, WorkerError
 from pulmo_ray.slides.sources import Source
 from pulmo_ray.slides.staging import staged
@@ -59,6 +59,6 @@ class SlideService:
 
 @contextmanager
 def slide_service(cache_gb: float) -> Iterator[SlideService]:
-    with Workers(min(cpu_count(), _MOST_READERS), deep_zoom.warm_up) as readers:
+    with Workers(min(usable_cpus(), _MOST_READERS), deep_zoom.warm_up) as readers:
         readers.start()
         yield SlideService(readers, cache_gb)

@@ -37,7 +37,7 @@ finally:
 
 @pytest.fixture(autouse=True)
 def with_ray(monkeypatch):
-    monkeypatch.delenv(IN_PROCESS)
+    monkeypatch.setenv(IN_PROCESS, "0")
 
 
 def alone(*arguments, **how):

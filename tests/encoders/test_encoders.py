@@ -40,10 +40,11 @@ SIZES |= {
     "lunit-s8": 21.7,
     "lunit-s16": 21.7,
 }
+SIZES |= {"phikon": 86, "phikon-v2": 303, "hibou-b": 86, "hibou-l": 304, "midnight": 1135, "keep": 305, "mstar": 303}
 TILES = np.stack([section()[y : y + 224, 600:824] for y in (0, 500, 760)])
 
 
-@pytest.mark.parametrize("name", CATALOGUE)
+@pytest.mark.parametrize("name", [name for name, spec in CATALOGUE.items() if not spec.needs_its_makers_code])
 def test_parameter_counts_and_output_sizes(name):
     with torch.device("meta"):
         network = Network(CATALOGUE[name], build_backbone(CATALOGUE[name])).eval()
@@ -143,19 +144,18 @@ def test_the_tuned_path_equals_timm_however_tiles_are_batched(architecture):
     np.testing.assert_array_equal(run(TILES)[2:], run(TILES[2:]))
 
 
-@pytest.mark.parametrize("name", ["uni", "virchow2"])
+@pytest.mark.parametrize("name", ["uni", "virchow2", "kaiko-s16", "midnight"])
 @torch.no_grad()
 def test_a_fused_vit_equals_timm_on_any_processor(name):
     spec = narrow(name)
     backbone = shaken(spec)
     expected = backbone.forward_features(normalised(spec))
-    torch.testing.assert_close(
-        cpu.fuse(backbone, torch.float32).forward_features(normalised(spec)), expected, atol=1e-4, rtol=0
-    )
+    found = cpu.fuse(backbone, torch.float32, spec.pooling).forward_features(normalised(spec))
+    torch.testing.assert_close(found, expected[:, :1] if spec.pooling == "cls" else expected, atol=1e-4, rtol=0)
 
 
 def faulty_precision(monkeypatch, spoil):
-    def make(network, device, precision, compiled):
+    def make(network, device, precision, compiled, is_mixed=False):
         run = make_runner(network, device, "fp32", compiled)
         return run if precision == "fp32" else lambda tiles: spoil(run(tiles), tiles)
 
@@ -176,7 +176,7 @@ def test_a_precision_that_disagrees_with_float32_is_not_used(tiny, monkeypatch):
 def test_overflow_is_redone_in_float32_and_never_stored(tiny, monkeypatch):
     faulty_precision(monkeypatch, lambda features, tiles: np.where(tiles[:, :1, 0, 0] == 0, np.nan, features))
     [encoder] = resolve_encoders([str(tiny)])
-    embed, black = Embedder(encoder, "cpu"), np.zeros_like(TILES)
+    embed, black = Embedder(encoder, "cpu"), TILES * (np.arange(224) > 99).astype(np.uint8)[:, None]
     embed(TILES)
     assert embed.precision == "bf16"
     np.testing.assert_array_equal(embed(black), Embedder(encoder, "cpu", "fp32")(black))
@@ -184,6 +184,14 @@ def test_overflow_is_redone_in_float32_and_never_stored(tiny, monkeypatch):
     embed._exact = None
     with pytest.raises(SlideError, match="not finite"):
         embed(black)
+
+
+def test_blank_tiles_are_encoded_in_float32(tiny, monkeypatch):
+    faulty_precision(monkeypatch, lambda features, tiles: features + (tiles.std(axis=(1, 2, 3)) < 1)[:, None])
+    [encoder] = resolve_encoders([str(tiny)])
+    embed, tiles = Embedder(encoder, "cpu"), np.concatenate([TILES, np.full_like(TILES[:1], 255)])
+    np.testing.assert_array_equal(embed(tiles), Embedder(encoder, "cpu", "fp32")(tiles))
+    assert embed.precision == "bf16"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -45,7 +45,7 @@ TRUTHS = {
 
 
 @pytest.mark.parametrize("kind", TASKS)
-@pytest.mark.parametrize("name", [name for name, spec in AGGREGATORS.items() if not spec.weights])
+@pytest.mark.parametrize("name", [name for name, spec in AGGREGATORS.items() if not spec.encoder])
 def test_every_aggregator_learns_each_task(name, kind):
     truth, spec, task = TRUTHS[kind], AGGREGATORS[name], task_of(TRUTHS[kind])
     if spec.needs_foci and not task.clear_groups(truth):

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.path import Path
@@ -14,8 +15,9 @@ from scipy.spatial.distance import pdist
 import pulmo_ray
 from pulmo_ray.base.records import Bag
 from pulmo_ray.features.bags import _joined
+from pulmo_ray.mil import detector
 from pulmo_ray.mil.foci import find_foci
-from pulmo_ray.report.heatmaps import _polygons
+from pulmo_ray.report.heatmaps import polygons_of
 from tests.support import read_csv, write_store
 
 SIZES = ["negative", "itc", "micro", "macro"]
@@ -27,7 +29,7 @@ def test_foci_are_connected_components_and_outlines_hold_exactly_their_tiles(see
     cells, (parts, count) = np.argwhere(np.ones_like(grid)), ndimage.label(grid, np.ones((3, 3)))
     expected = sorted(1 + pdist(np.argwhere(parts == n + 1)).max(initial=0) for n in range(count))
     np.testing.assert_allclose(sorted(find_foci(cells, grid.ravel()).length), expected, rtol=0.003)
-    rings = [Path(ring) for polygon in _polygons(cells[grid.ravel()] * 256 + 7, 256) for ring in polygon]
+    rings = [Path(ring) for polygon in polygons_of(cells[grid.ravel()] * 256 + 7, 256) for ring in polygon]
     for offset in (20, 250):
         assert list(sum(ring.contains_points(cells * 256 + offset) * 1 for ring in rings) % 2 == 1) == list(
             grid.ravel()
@@ -103,3 +105,12 @@ def test_lung_stages_go_by_station_and_side(tmp_path):
     assert staged(tmp_path, "lung", cases) == list(cases.values())
     with pytest.raises(pulmo_ray.InputError, match="4R or 4L"):
         staged(tmp_path, "lung", ["macro 4 left"])
+
+
+def test_the_detectors_gradient_is_autograds():
+    torch.manual_seed(0)
+    network, batch, truth = detector._network(7), torch.randn(30, 7), torch.rand(30).round()
+    loss = torch.nn.functional.binary_cross_entropy_with_logits(network(batch)[:, 0], truth)
+    expected = torch.nn.utils.parameters_to_vector(torch.autograd.grad(loss, list(network.parameters())))
+    with torch.no_grad():
+        torch.testing.assert_close(detector.gradient(network, batch, truth), expected)

@@ -26,7 +26,7 @@ with session.ray_session():
 
 @pytest.fixture(autouse=True)
 def with_ray(monkeypatch):
-    monkeypatch.delenv(IN_PROCESS)
+    monkeypatch.setenv(IN_PROCESS, "0")
 
 
 def found_on(cluster):

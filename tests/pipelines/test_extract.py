@@ -244,7 +244,7 @@ def test_a_latin_1_name_is_refused_by_name(extract, tmp_path, name):
 
 
 def test_falling_back_from_compiling_is_said(extract, clean, monkeypatch):
-    def make(network, device, precision, compiled):
+    def make(network, device, precision, compiled, is_mixed):
         if compiled:
             raise RuntimeError("no compiler")
         return make_runner(network, device, precision, compiled)

@@ -1,3 +1,4 @@
+import os
 import re
 import time
 from pathlib import Path
@@ -109,3 +110,12 @@ def test_a_checkpoint_of_over_100_mb_reaches_the_driver(cluster, monkeypatch, tm
     monkeypatch.setattr(executors, "this_node", lambda: "another node")
     executor.run_on_driver(storage.write, str(tmp_path / "state"), bytes(110_000_000))
     assert (tmp_path / "state").stat().st_size == 110_000_000
+
+
+def test_a_reader_that_crashes_in_a_small_job_fails_only_its_own_item():
+    def read(item):
+        if item == "bad":
+            os._exit(1)
+        yield item
+
+    assert list(streaming._stream_beside(["a", "bad", "b"], read, lambda: str.upper)) == ["A", "B"]

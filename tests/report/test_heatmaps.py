@@ -34,7 +34,7 @@ def test_scores_are_interpolated_bilinearly():
     pixels = np.asarray(canvas(np.argwhere(scores >= 0)[:, ::-1] * 256, tile_px=256).overlay(scores.ravel()))
     places = np.random.default_rng(1).integers(20, 490, (200, 2))
     expected = RegularGridInterpolator([np.arange(n) * 32 + 15.5 for n in scores.shape], scores)(places)
-    found = np.abs(2 * pixels[*places.T][:, None].astype(int) - heatmaps._JET).sum(axis=2).argmin(axis=1) / 255
+    found = np.abs(2 * pixels[*places.T][:, None].astype(int) - heatmaps.JET).sum(axis=2).argmin(axis=1) / 255
     np.testing.assert_allclose(found, expected, atol=0.03)
 
 

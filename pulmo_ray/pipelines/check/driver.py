@@ -26,7 +26,15 @@ from pulmo_ray.pipelines.runtime.stream import stream
 from pulmo_ray.report.page import Picture, Section, page_files, write_page
 from pulmo_ray.slides.outliers import score_outliers
 from pulmo_ray.slides.preview import edited_masks, names_own_masks
-from pulmo_ray.slides.sources import MAX_READERS, Source, collisions, describe_collision, find_slides, with_masks
+from pulmo_ray.slides.sources import (
+    MAX_READERS,
+    Source,
+    are_few,
+    collisions,
+    describe_collision,
+    find_slides,
+    with_masks,
+)
 
 _COLUMNS = [
     *("slide_id", "status", "reader", "scanner", "width", "height", "mpp", "mpp_source", "tissue", "tissue_mm2"),
@@ -143,7 +151,7 @@ def _looks(names: dict[Source, str], config: CheckConfig) -> Iterator[tuple[str,
     """Each slide's look, with the name for its pictures."""
     sources, left = list(names), dict(names)
     remote = any(storage.is_remote(source.url) for source in sources)
-    with ray_session(config.address), progress_bar("check", "slides", len(left)) as bar:
+    with ray_session(config.address, are_few(sources)), progress_bar("check", "slides", len(left)) as bar:
         find_workers("cpu")
         require_visible(file for source in sources for file in source.files)
         for skipped in range(MAX_READERS):

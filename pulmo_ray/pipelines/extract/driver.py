@@ -7,9 +7,10 @@ import pandas as pd
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import format_list, pluralize
 from pulmo_ray.base.outcome import Outcome, failures_of, none_usable, summary
+from pulmo_ray.base.records import Recipe
 from pulmo_ray.config.slides import ExtractConfig
-from pulmo_ray.encoders.resolve import recipe_of, resolve_encoders
-from pulmo_ray.features.ledger import KEPT, REDONE
+from pulmo_ray.encoders.resolve import Encoder, recipe_of, resolve_encoders
+from pulmo_ray.features.ledger import KEPT, REDONE, stored_recipe
 from pulmo_ray.features.slide_table import open_for_writing, slide_table, tally
 from pulmo_ray.features.store import Store
 from pulmo_ray.pipelines.extract.extraction import Extraction
@@ -22,12 +23,18 @@ def run(config: ExtractConfig) -> Outcome:
     return extract(config, *find_slides(config))
 
 
-def extract(config: ExtractConfig, sources: list[Source], notes: list[str]) -> Outcome:
+def recipe_in(store: Store, encoder: Encoder, config: ExtractConfig, like: Store | None = None) -> Recipe:
+    """Make the recipe by which features join those in a store. A new store takes after the store `like`."""
+    name = encoder.spec.name
+    return recipe_of(encoder, config, stored_recipe(store, name) or (stored_recipe(like, name) if like else None))
+
+
+def extract(config: ExtractConfig, sources: list[Source], notes: list[str], like: Store | None = None) -> Outcome:
     started = time.perf_counter()
     require_distinct(sources, config.slides)
     store, extraction = Store(config.out), Extraction(config)
     encoders = resolve_encoders(config.encoder, config.weights)
-    recipes = [recipe_of(encoder, config) for encoder in encoders]
+    recipes = [recipe_in(store, encoder, config, like) for encoder in encoders]
     with open_for_writing(store, "extract", recipes, (source.slide_id for source in sources)):
         for encoder, recipe in zip(encoders, recipes, strict=True):
             extraction.add(encoder.spec.name, encoder, recipe, store)

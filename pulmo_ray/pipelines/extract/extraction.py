@@ -27,7 +27,7 @@ from pulmo_ray.pipelines.runtime.session import ray_session
 from pulmo_ray.pipelines.runtime.shared_weights import SharedWeights
 from pulmo_ray.pipelines.runtime.stream import stream
 from pulmo_ray.pipelines.runtime.warm import warm_pool
-from pulmo_ray.slides.sources import MAX_READERS, Source
+from pulmo_ray.slides.sources import MAX_READERS, Source, are_few
 
 # Tiles to a message: about a second of a CPU's work, or several batches of a GPU's.
 MESSAGE_TILES = {"cpu": 64, "cuda": 512}
@@ -61,8 +61,9 @@ class Extraction:
         if any(ledger.is_outdated(job.source.slide_id) for job in jobs for ledger in self.ledgers.values()):
             with ThreadPoolExecutor(16) as pool:
                 jobs = list(pool.map(partial(with_footprints, ledgers=self.ledgers), jobs))
-        with ray_session(self.options.address), Collector(jobs, self.ledgers) as collector:
-            streamer, readers = self._warm or self._cold(jobs, sum(source.size for source in sources))
+        slide_bytes = sum(source.size for source in sources)
+        with ray_session(self.options.address, are_few(sources)), Collector(jobs, self.ledgers) as collector:
+            streamer, readers = self._warm or self._cold(jobs, slide_bytes)
             for _ in range(MAX_READERS):
                 for message in streamer(lambda: divide(collector.unfinished(), readers)):
                     collector.take(message)
@@ -102,7 +103,9 @@ class Extraction:
         options, encoders = self.options, {name: self.encoders[name] for name in names}
         files = {encoder.digest: encoder.files for encoder in encoders.values()}
         shared_weights = {digest: SharedWeights.of(paths, digest) for digest, paths in files.items()}
-        layout = plan_layout(workers, sum(shipment.size for shipment in shared_weights.values()), slide_bytes, remote)
+        weight_bytes = sum(own.size for own in shared_weights.values())
+        weight_bytes += sum(len(encoder.module or b"") for encoder in encoders.values())
+        layout = plan_layout(workers, weight_bytes, slide_bytes, remote)
         is_long = slide_bytes / (layout.encoders or max(workers.gpus, 1)) > _COMPILE_FROM_BYTES[layout.device]
         compile = "off" if options.compile == "auto" and not is_long else options.compile
         read = partial(

@@ -147,10 +147,10 @@ class EncodeTiles:
         prepare_process(layout.threads)
         self._weights, loaded = ExitStack(), {}
         for encoder in encoders.values():
-            if encoder.spec.name not in loaded:
+            if (encoder.spec.name, encoder.digest) not in loaded:
                 here = replace(encoder, files=self._weights.enter_context(shared_weights[encoder.digest].received()))
-                loaded[encoder.spec.name] = Embedder(here, layout.device, precision, compile)
-        self._embedders = {name: loaded[encoder.spec.name] for name, encoder in encoders.items()}
+                loaded[encoder.spec.name, encoder.digest] = Embedder(here, layout.device, precision, compile)
+        self._embedders = {name: loaded[encoder.spec.name, encoder.digest] for name, encoder in encoders.items()}
 
     def __call__(self, message: Message) -> Message:
         verdicts, encoded, started = dict(message.verdicts), {}, time.perf_counter()

@@ -23,13 +23,14 @@ from pulmo_ray.pipelines.predict.watch import watch
 from pulmo_ray.pipelines.runtime.nodes import find_workers
 from pulmo_ray.pipelines.runtime.paths import require_shared, require_visible
 from pulmo_ray.pipelines.runtime.resources import readers_alone
-from pulmo_ray.pipelines.runtime.session import is_cluster, one_session, put_shared, ray_session
+from pulmo_ray.pipelines.runtime.session import is_cluster, is_in_process, one_session, put_shared, ray_session
 from pulmo_ray.pipelines.runtime.stream import stream
 from pulmo_ray.report.page import page_files
 from pulmo_ray.slides.sources import find_slides, require_distinct
 from pulmo_ray.stats.predictions import Predictions
 
 STATE = (ANSWERS, "stores")
+_FEW_SCORES = 32
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,8 @@ def predict(
     else:
         cache, notes = _extract(models, config, output)
     samples = {model.name: _samples(model, cache.indexes[model.name], config, notes) for model in models}
-    if cache.ask(samples):
-        _score(cache, config)
+    if asked := cache.ask(samples):
+        _score(cache, config, len(asked) * len(models) <= _FEW_SCORES)
     outcome = write_predictions(cache, samples, notes)
     if outcome.failures and not (slide_states(cache)["status"] == "done").any():
         raise none_usable(outcome.failures, output.path("slides.csv"))
@@ -120,13 +121,15 @@ def _samples(model: TrainedModel, index: FeatureIndex, config: PredictConfig, no
     return samples
 
 
-def _score(cache: PredictionCache, config: PredictConfig) -> None:
+def _score(cache: PredictionCache, config: PredictConfig, is_small: bool) -> None:
     """On CPUs this runs as tasks, whose workers have mostly imported torch already."""
-    with ray_session(config.address):
+    with ray_session(config.address, is_small):
         device = find_workers(config.device).device
         require_visible(file for index in cache.indexes.values() for file in index.files.values())
         scorer, layout = Scorer.of(list(cache.models.values()), device, config, put_shared), readers_alone(False)
-        if device == "cpu":
+        if is_in_process():
+            cache.collect(lambda asked: map(scorer.answer, asked()))
+        elif device == "cpu":
             cache.collect(partial(stream, read=scorer.results, layout=layout))
         else:
             layout = replace(layout, encoders=None, cpus=0.5, gpus=0.25, readers=1, reader_cpus=0.25)

@@ -1,12 +1,13 @@
 """The stages of pretraining, in order."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from pulmo_ray.base import storage
-from pulmo_ray.base.documents import Format, read_document, write_document
+from pulmo_ray.base.documents import Format, read_document
 from pulmo_ray.base.errors import InputError, format_list, pluralize
 from pulmo_ray.base.format_1_keys import format_1_key
 from pulmo_ray.base.manifest import Output, output_folder
@@ -15,6 +16,7 @@ from pulmo_ray.base.tables import as_csv
 from pulmo_ray.cohort.exposure import seen_of
 from pulmo_ray.config.options import flag
 from pulmo_ray.config.pretrain import DinoOptions, PretrainConfig
+from pulmo_ray.config.slides import DEFAULT_TILE_UM
 from pulmo_ray.dino.corpus import Corpus
 from pulmo_ray.encoders.adapters import CONFIG, RECORD, WEIGHTS, read_record, write_adapter
 from pulmo_ray.encoders.resolve import Encoder, resolve_encoders
@@ -52,8 +54,9 @@ def pretrain(config: PretrainConfig, sources: list[Source], barred: frozenset[st
 def _pretrain(
     config: PretrainConfig, encoder: Encoder, sources: list[Source], barred: frozenset[str], output: Output
 ) -> Outcome:
+    encoder = _as_begun(encoder, begun := _begun(config.out))
     tiles = Tiles(sources, encoder.spec, config)
-    options, settings, begun = _dino_options(config), _settings(config, encoder), _begun(config.out)
+    options, settings = _dino_options(config), _settings(config, encoder)
     _require_same_run(settings, begun, config)
     tiles.keep_out(begun.get("failed", {}))
     tiles.require_a_batch()
@@ -71,7 +74,8 @@ def _pretrain(
         output.write_csv("slides.csv", table)
         if not read_record(config.out):
             lost = {cut.url: cut.slides for cut in cuts if not cut.slides[0][2] and not cut.sizes}
-            write_document(storage.join(config.out, "settings.json"), FORMAT, settings=settings, failed=lost)
+            facts = {"settings": settings, "failed": lost, "tile_um": encoder.spec.tile_um}
+            storage.write(storage.join(config.out, "settings.json"), FORMAT.encode(facts))
             notes = _train(encoder, cuts, used, options, settings, config)
     lead = (
         f"{encoder.spec.name}: {config.steps:,} steps on {used['tiles'].sum():,} tiles of "
@@ -97,7 +101,7 @@ def find_same_run(
         begun = _begun(folder)
         if not begun or not _settings(config, encoder).items() <= begun["settings"].items():
             continue
-        tiles = Tiles(sources, encoder.spec, config)
+        tiles = Tiles(sources, _as_begun(encoder, begun).spec, config)
         if may_cut:
             _cut(tiles)
         if not tiles.unfinished() and _content_key(tiles, barred) == begun["settings"].get("slides"):
@@ -138,7 +142,13 @@ def _begun(out: str) -> dict[str, Any]:
     if not (record := read_record(out)) and not storage.stat(storage.join(out, CHECKPOINT)):
         return {}
     stated = read_document(storage.join(out, "settings.json"), FORMAT) or {"settings": {}}
-    return stated | ({"settings": record.settings} if record else {})
+    return stated | ({"settings": record.settings, "tile_um": record.tile_um} if record else {})
+
+
+def _as_begun(encoder: Encoder, begun: dict[str, Any]) -> Encoder:
+    """Give an encoder the field of view that it had when the run began."""
+    tile_um = begun.get("tile_um", DEFAULT_TILE_UM) if begun else encoder.spec.tile_um
+    return replace(encoder, spec=replace(encoder.spec, tile_um=tile_um))
 
 
 def _require_same_run(settings: dict[str, Any], begun: dict[str, Any], config: PretrainConfig) -> None:
@@ -174,6 +184,8 @@ def _train(
         base=encoder.folder or config.encoder,
         base_location=config.weights and str(Path(config.weights).expanduser().absolute()),
         base_weights=encoder.digest,
+        base_tensors=encoder.tensors,
+        tile_um=encoder.spec.tile_um,
         settings=settings,
     )
     if history.empty:

@@ -20,6 +20,7 @@ from pulmo_ray.crossval.reporting import NOT_EXTERNAL
 from pulmo_ray.encoders.resolve import resolve_encoders
 from pulmo_ray.evaluation.evaluation import evaluate_predictions, figure_names
 from pulmo_ray.evaluation.panel import panel_section, panel_table
+from pulmo_ray.features.store import Store
 from pulmo_ray.inference.cache import ANSWERS
 from pulmo_ray.inference.models import PANEL, panel_file, read_models
 from pulmo_ray.pipelines.extract.driver import extract
@@ -137,9 +138,8 @@ class _Work:
         say(f"Extracting the features of {cohort}.")
         config, named = self.study.with_slides[cohort].extract, self.found.encoders
         weights = weights_for(config.weights, [named[name] for name in encoders if name in named])
-        outcome = extract(
-            config.model_copy(update={"encoder": encoders, "weights": weights}), self.found.sources[cohort], []
-        )
+        config, home = config.model_copy(update={"encoder": encoders, "weights": weights}), self.study.development
+        outcome = extract(config, self.found.sources[cohort], [], like=Store(self.study.cohorts[home].store))
         self.failures += [f"{cohort}: {failure}" for failure in outcome.failures]
         self.page.notes += [f"{cohort}: {line}" for line in outcome.summary.splitlines() if "tissue finder" in line]
         self.page.add_slides(cohort, outcome.table)

@@ -14,7 +14,7 @@ from pulmo_ray.config.slides import CheckConfig
 from pulmo_ray.crossval.grid import configurations, points_of
 from pulmo_ray.crossval.plan import plan_data
 from pulmo_ray.encoders.adapters import read_record
-from pulmo_ray.encoders.resolve import recipe_of, resolve_encoders
+from pulmo_ray.encoders.resolve import resolve_encoders
 from pulmo_ray.features.ledger import Ledger
 from pulmo_ray.features.store import Store
 from pulmo_ray.inference.cache import PredictionCache
@@ -22,7 +22,8 @@ from pulmo_ray.inference.feature_index import from_store
 from pulmo_ray.inference.models import read_models
 from pulmo_ray.inference.samples import labelled
 from pulmo_ray.inference.stores import select_shards
-from pulmo_ray.mil.registry import AGGREGATORS
+from pulmo_ray.mil.registry import aggregator_spec
+from pulmo_ray.pipelines.extract.driver import recipe_in
 from pulmo_ray.pipelines.extract.plan import plan_jobs
 from pulmo_ray.pipelines.pretrain.cutting import Cutter
 from pulmo_ray.pipelines.run.stages import EXTERNAL, earlier_check, pretraining_of
@@ -107,13 +108,15 @@ def dry_run(study: Study, found: StudyPlan) -> Outcome:
     left = 0
     if home:
         store, sources = Store(home.extract.out), found.sources[study.development]
-        ledgers = {encoder.spec.name: Ledger(store, recipe_of(encoder, home.extract)) for encoder in encoders}
+        ledgers = {encoder.spec.name: Ledger(store, recipe_in(store, encoder, home.extract)) for encoder in encoders}
         left = len(plan_jobs(sources, ledgers, home.extract.precision) if ledgers.keys() >= set(adapted) else sources)
         names = ", ".join(dict.fromkeys([*ledgers, *adapted]))
         rows.append((f"extract {study.development}", names, f"{pluralize(left, 'slide')} to run" if left else "done"))
     for name, task in study.tasks.items():
         own, planned = [*found.stored[name], *adapted], found.cohorts[name]
-        count = sum(AGGREGATORS[point.aggregator].takes(encoder) for point in points_of(task.sweep) for encoder in own)
+        count = sum(
+            aggregator_spec(point.aggregator).takes(encoder) for point in points_of(task.sweep) for encoder in own
+        )
         folds, trials = planned.splits["fold"].nunique(), None if left else _trials_left(study, found, name, own)
         patients = planned.samples["patient_id"].nunique()
         grid = f"{pluralize(count, 'configuration')} × {pluralize(folds, 'fold')}"

@@ -141,9 +141,9 @@ class OnTrain(_OnRay):
 
 
 @contextmanager
-def open_executor(config: TaskOptions, trackers: Sequence[str] | None = None) -> Iterator[Executor]:
+def open_executor(config: TaskOptions, is_small: bool, trackers: Sequence[str] | None = None) -> Iterator[Executor]:
     """Start or join Ray, and choose an executor. A sweep gives its `trackers`, if only an empty list, to get Tune."""
-    with ray_session(config.address):
+    with ray_session(config.address, is_small and config.workers == 1 and not trackers):
         workers = find_workers(config.device)
         if is_in_process():
             if config.workers > 1 or trackers:

@@ -1,16 +1,14 @@
 """The cluster's nodes: which there are, which it can add, and which were lost."""
 
-import os
-import sys
 import time
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-import psutil
-
+from pulmo_ray.base.allocation import usable_cpus, usable_memory
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.executor import Node, Workers
+from pulmo_ray.base.gpus import NO_GPU, gpu_problem, settle_device, usable_device
 from pulmo_ray.base.outcome import say
 from pulmo_ray.pipelines.runtime.compat import cluster_status
 from pulmo_ray.pipelines.runtime.session import is_in_process, is_private
@@ -20,7 +18,6 @@ _ANSWER_S, _BY_HAND_S, _REMIND_S = 15, 60, 60
 # Spot capacity comes and goes, but a quota or a wrong image stays.
 _LAUNCHING_S = 1800
 _GIVEN_UP_S = 180
-_NO_GPU = "--device cuda: this machine has no GPU that can be used. Run `pulmo doctor`."
 
 
 def live_nodes() -> dict[str, Node]:
@@ -72,18 +69,20 @@ def _can_add_gpu(session: str) -> bool:
     return _is_elastic() and _obtain("GPU", 0)
 
 
-def _this_machine(device: str) -> Workers:
-    import torch
+def _this_machine(asked: str) -> Workers:
+    device = usable_device(asked)
+    return Workers(device, [Node(usable_cpus(), int(device == "cuda"), usable_memory())])
 
-    gpus = torch.cuda.device_count()
-    if device == "cuda" and not gpus:
-        raise InputError(_NO_GPU)
-    node = Node(
-        len(psutil.Process().cpu_affinity()) if sys.platform == "linux" else os.cpu_count() or 1,
-        gpus,
-        psutil.virtual_memory().available,
-    )
-    return Workers("cuda" if gpus and device != "cpu" else "cpu", [node])
+
+@cache
+def _problem_on_gpu_worker(session: str) -> str:
+    """Ray counts cards that torch may not be able to use, so a kernel is tried on one."""
+    import ray
+
+    try:
+        return ray.get(ray.remote(num_cpus=0, num_gpus=0.01, max_calls=1)(gpu_problem).remote())
+    except ray.exceptions.RayError as error:
+        return f"a worker crashed on its first kernel ({str(error).strip().splitlines()[-1]})."
 
 
 def find_workers(device: str) -> Workers:
@@ -92,17 +91,20 @@ def find_workers(device: str) -> Workers:
         return _this_machine(device)
     import ray
 
+    asked, session = device, ray.get_runtime_context().get_session_name()
     if device == "auto":
-        device = "cuda" if _has("GPU") or _can_add_gpu(ray.get_runtime_context().get_session_name()) else "cpu"
+        device = "cuda" if _has("GPU") or _can_add_gpu(session) else "cpu"
     resource = "GPU" if device == "cuda" else "CPU"
     if not _has(resource):
         if is_private():
-            raise InputError(_NO_GPU)
+            raise InputError(NO_GPU)
         if not _obtain(resource, _BY_HAND_S):
             raise InputError(
                 f"The cluster has no node with a {resource}, and no autoscaler adds one. Give it such a node type"
                 f"{(', or use --device cpu' if device == 'cuda' else '')}."
             )
+    if device == "cuda" and settle_device(asked, _problem_on_gpu_worker(session)) == "cpu":
+        return find_workers("cpu")
     return Workers(device, [node for node in live_nodes().values() if node.cpus], _is_elastic())
 
 

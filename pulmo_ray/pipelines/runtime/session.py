@@ -31,15 +31,20 @@ _QUIET = {
     "RAY_SCHEDULER_EVENTS": "0",
 }
 # With this variable set to 1, no Ray is started, and all work is done in this process. It is for tests and debuggers.
+# With 0, even small jobs go to Ray.
 IN_PROCESS = "PULMO_IN_PROCESS"
 _LEAST_FREE_BYTES = 50e6
 _ROUTINE_NOTICES = ("retries remaining", "infeasible resource requests", "Set ray log level")
-_private = False
+_private = _is_small = False
 _holder: ExitStack | None = None
 
 
 def is_in_process() -> bool:
-    return os.environ.get(IN_PROCESS) == "1"
+    return _is_small or os.environ.get(IN_PROCESS) == "1"
+
+
+def is_small_job() -> bool:
+    return _is_small
 
 
 def is_private() -> bool:
@@ -207,9 +212,26 @@ def one_session() -> Iterator[None]:
 
 
 @contextmanager
-def ray_session(address: str | None = None, **private_options: Any) -> Iterator[None]:
-    """Use the Ray that is running in this process, or else the cluster at `address`, or else start one."""
+def _small_job() -> Iterator[None]:
+    global _is_small
+    _is_small = True
+    try:
+        yield
+    finally:
+        _is_small = False
+
+
+@contextmanager
+def ray_session(address: str | None = None, is_small: bool = False, **private_options: Any) -> Iterator[None]:
+    """Use the Ray that is running in this process, or else the cluster at `address`, or else start one.
+
+    Work that `is_small` does not repay starting one, and is done in this process.
+    """
     with ExitStack() as own:
-        if not is_running() and not is_in_process():
+        if is_running() or is_in_process():
+            pass
+        elif is_small and not (address or os.environ.get("RAY_ADDRESS") or os.environ.get(IN_PROCESS)):
+            own.enter_context(_small_job())
+        else:
             (_holder or own).enter_context(_started(address, private_options))
         yield

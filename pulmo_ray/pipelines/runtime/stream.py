@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from pulmo_ray.base.errors import TRIES, PulmoError
-from pulmo_ray.base.log import DebugForwarder
+from pulmo_ray.base.log import DebugForwarder, log
 from pulmo_ray.pipelines.runtime.compat import blocks_of
 from pulmo_ray.pipelines.runtime.nodes import attempts, on_node
 from pulmo_ray.pipelines.runtime.resources import Layout
-from pulmo_ray.pipelines.runtime.session import enter_worker, is_in_process
+from pulmo_ray.pipelines.runtime.session import enter_worker, is_in_process, is_small_job
 
 MADE_AT_ONCE = 2000
 
@@ -122,6 +122,32 @@ def stream_in_process(
     yield from map(make_actor(), messages) if make_actor and items else messages
 
 
+def _read_whole(read: Callable[[Any], Iterable[Any]], item: Any) -> list[Any]:
+    return list(read(item))
+
+
+def _stream_beside(
+    items: Sequence[Any], read: Callable[[Any], Iterable[Any]], make_actor: Callable[[], Callable[[Any], Any]] | None
+) -> Iterator[Any]:
+    """Read a few items in a second process, while this one starts the actor. A decoder's crash then ends only that."""
+    from loky import BrokenProcessPool, ProcessPoolExecutor
+
+    process, left, crashes = None, list(items), 0
+    while left:
+        reader = ProcessPoolExecutor(1)
+        try:
+            readings = [reader.submit(_read_whole, read, item) for item in left]
+            process = process or (make_actor() if make_actor else lambda message: message)
+            while readings:
+                yield from map(process, readings.pop(0).result())
+                left, crashes = left[1:], 0
+        except BrokenProcessPool:
+            log.debug("The reader crashed.", exc_info=True)
+            left, crashes = (left[1:], 0) if crashes + 1 == TRIES else (left, crashes + 1)
+        finally:
+            reader.shutdown(kill_workers=True)
+
+
 def stream(
     unfinished: Callable[[], Sequence[Any]],
     read: Callable[[Any], Iterable[Any]],
@@ -131,7 +157,7 @@ def stream(
 ) -> Iterator[Any]:
     """Yield the messages of every unfinished item as they come. What is still unfinished has crashed every time."""
     if is_in_process():
-        yield from stream_in_process(unfinished(), read, make_actor)
+        yield from (_stream_beside if is_small_job() else stream_in_process)(unfinished(), read, make_actor)
         return
     import ray.data
 
