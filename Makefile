@@ -30,4 +30,4 @@ accept: install
 	$(BIN)/pytest -m accept -s --timeout 3600
 
 bench: install
-	for stage in read extract archive scale train sweep predict pretrain evaluate commands; do $(BIN)/python -m benchmarks.$$stage || exit 1; done
+	for stage in read extract vit archive scale train sweep predict pretrain evaluate viewer commands; do $(BIN)/python -m benchmarks.$$stage || exit 1; done

@@ -14,6 +14,10 @@ docker:
     - --env PULMO_CLOUD_IDENTITY=1  # Buckets are opened with the nodes' role, so no key is stored anywhere.
     - --env AWS_REGION=us-east-1  # CHANGE: the bucket's region.
 
+# Every node pulls the image itself. CHANGE: your registry's host and region, or remove this for a public image.
+initialization_commands:
+  - aws ecr get-login-password --region us-east-1 | docker login --username AWS --password-stdin REGISTRY
+
 provider:
   type: aws
   region: us-east-1  # CHANGE
@@ -29,7 +33,8 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m7i.2xlarge
-      IamInstanceProfile: {Name: pulmo-head}  # CHANGE: it needs your bucket, EC2, and iam:PassRole for the workers' role.
+      ImageId: ami-00000000000000000  # CHANGE: an Ubuntu image of your region, with Docker and the AWS CLI.
+      IamInstanceProfile: {Name: pulmo-head}  # CHANGE: it needs your bucket and registry, EC2, and iam:PassRole for the workers' role.
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 300, VolumeType: gp3, Encrypted: true}}
   gpu:
@@ -37,9 +42,10 @@ available_node_types:
     max_workers: 8
     resources: {CPU: 8, GPU: 1}
     node_config:
-      InstanceType: g6e.2xlarge  # CUDA 13 needs driver 580 or newer: set ImageId if the default image's is older.
+      InstanceType: g6e.2xlarge
+      ImageId: ami-00000000000000000  # CHANGE: as the head's, with NVIDIA's driver 580 or newer and container toolkit.
       InstanceMarketOptions: &spot {MarketType: spot}
-      IamInstanceProfile: &role {Name: pulmo-worker}  # CHANGE: a profile that may read and write your bucket.
+      IamInstanceProfile: &role {Name: pulmo-worker}  # CHANGE: a profile that may read and write your bucket, and pull the image.
       BlockDeviceMappings: *disk
   decode:
     min_workers: 0
@@ -47,6 +53,7 @@ available_node_types:
     resources: {CPU: 16}
     node_config:
       InstanceType: m7a.4xlarge
+      ImageId: ami-00000000000000000  # CHANGE: the head's.
       InstanceMarketOptions: *spot
       IamInstanceProfile: *role
       BlockDeviceMappings: *disk

@@ -15,6 +15,13 @@ from benchmarks.common import PEERS, PULMO, TUNED_ALLOCATOR, peer_python, print_
 from pulmo_ray.encoders.resolve import resolve_encoders
 from pulmo_ray.features.shard import read_shard
 
+ARRAYS = """
+import pathlib, sys, pulmo_ray
+for slide in pathlib.Path(sys.argv[1]).glob("*.svs"):
+    for tiles, _ in pulmo_ray.iter_tiles(slide):
+        pulmo_ray.embed(tiles, sys.argv[2], device="cpu")
+"""
+
 
 def model_alone(name: str) -> float:
     """Tiles a second of the tuned model on one thread, with nothing to read or write."""
@@ -78,6 +85,8 @@ def main() -> None:
             taken, count = timed(command, **environment)
             rate = int(count) / taken
             print_row(name, count, taken, rate, tiles / seconds / rate, tiles / exact_seconds / rate)
+        taken = timed([sys.executable, "-c", ARRAYS, slides, args.encoder])[0]
+        print_row("pulmo's array API", tiles, taken, tiles / taken, taken / seconds, "")
         cores = len(os.sched_getaffinity(0))
         with ProcessPoolExecutor(cores) as pool:
             limit = sum(pool.map(model_alone, [args.encoder] * cores))

@@ -1,4 +1,4 @@
-# One study on a cluster of its own, for KubeRay 1.5 or newer: `kubectl apply -f jobs/rayjob.yaml`.
+# One study on a cluster of its own, for KubeRay 1.5.1 or newer: `kubectl apply -f jobs/rayjob.yaml`.
 # Change the lines marked CHANGE; see docs/clusters.md.
 apiVersion: ray.io/v1
 kind: RayJob

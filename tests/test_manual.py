@@ -17,7 +17,7 @@ from tests.support import read_csv, reader_study, save_timm_folder
 
 ROOT = Path(__file__).parents[1]
 # Later pages use what earlier ones make.
-FIRST = ["README", "training", "predicting", "outcomes", "sweeps", "studies", "statistics"]
+FIRST = ["README", "tutorial", "training", "predicting", "outcomes", "sweeps", "studies", "statistics"]
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")], key=lambda page: [*FIRST, page.stem].index(page.stem))
 # Small stand-ins for gated weights and for days of training.
 SMALLER = {
@@ -50,20 +50,21 @@ def make_inputs(tiny):
         file["features"], file["coords"] = np.ones((1, 8)), np.zeros((1, 2), int)
     reads = reader_study(np.random.default_rng(0), readers=4, cases=20)
     reads.to_csv("reads.csv", index=False)
-    for name in ("reader", "case"):
-        reads[[name]].drop_duplicates().to_csv(f"{name}s.csv", index=False)
+    reads[["reader"]].drop_duplicates().to_csv("readers.csv", index=False)
+    rows.assign(case=rows["patient_id"], truth=rows["pattern"]).to_csv("cases.csv", index=False)
 
 
 def test_the_documented_commands_run(pulmo, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make_inputs(tiny)
+    for server in ("view", "readers_serve"):
+        monkeypatch.setattr(f"pulmo_ray.pipelines.{server}.wait_until_stopped", lambda: None)
     lines = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("pulmo ")]
     assert len(lines) >= 22 and "pulmo " not in [line[:6] for block in blocks("text") for line in block.splitlines()]
     for line in lines:
         pulmo(*shlex.split(line, comments=True)[1:])
-    [program] = blocks("python")
-    exec(program, names := {})
-    assert ": AUC " in names["result"].summary
+    exec("\n".join(blocks("python")), names := {"__name__": "__main__"})
+    assert ": AUC " in names["result"].summary and len(names["answer"].attention) == len(names["stored"])
 
 
 def test_links_lead_somewhere():
@@ -79,7 +80,7 @@ def test_links_lead_somewhere():
 @pytest.mark.timeout(600)
 def test_the_notebooks_run_quietly_and_are_committed_without_outputs(tmp_path):
     paths = sorted(ROOT.glob("notebooks/*.ipynb"))
-    assert len(paths) == 3
+    assert len(paths) == 4
     for path in paths:
         notebook = nbformat.read(path, 4)
         assert not any(cell.get("outputs") for cell in notebook.cells)

@@ -39,7 +39,7 @@ def read_checkpoint(path: Path, *entries: str) -> dict[str, Tensor]:
 
 
 def load_strictly(module: nn.Module, state: dict[str, Tensor], complaint: str) -> None:
-    """Every tensor of `module` must come from `state`, and none may be left over."""
+    """Load weights into a module. Every tensor of `module` must come from `state`, and none may be left over."""
     own = module.state_dict()
     # Batch counters play no part in inference, and older files lack them.
     state = {key: torch.tensor(0) for key in own if key.endswith(".num_batches_tracked")} | state

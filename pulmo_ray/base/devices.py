@@ -42,7 +42,7 @@ def place_in_group() -> tuple[int, int]:
 
 
 def summed(values: Tensor) -> Tensor:
-    """Over the group's workers, in place."""
+    """Sum values over the group's workers, in place."""
     if place_in_group()[1] > 1:
         distributed.all_reduce(values)
     return values

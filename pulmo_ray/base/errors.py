@@ -23,6 +23,10 @@ class CacheError(InputError):
     """A node's cache cannot be written. That is no fault of any one slide."""
 
 
+class GpuFullError(InputError):
+    """A fit ran out of a GPU's memory. It is tried again only on a larger share."""
+
+
 class OutageError(PulmoError):
     """Storage stopped answering or filled up. Finished work is kept, and running again resumes."""
 

@@ -19,11 +19,15 @@ class Node:
 
 @dataclass(frozen=True)
 class Workers:
-    """The `nodes` that can take work now. An `elastic` cluster has an autoscaler that may add more."""
+    """The `nodes` that can take work now. An `elastic` cluster has an autoscaler that may add more.
+
+    `gpu_memory` is that of one card, in bytes.
+    """
 
     device: str
     nodes: list[Node]
     elastic: bool = False
+    gpu_memory: float = 0
 
     @property
     def cpus(self) -> int:

@@ -113,7 +113,7 @@ def _figures(folder: str) -> Iterator[str]:
 
 
 def _answered(folder: str) -> Iterator[str]:
-    """answers.json names each model's subfolder, and its pictures."""
+    """List the files of a prediction. answers.json names each model's subfolder, and its pictures."""
     starts = {"png": _PNG, "geojson": r'\{"type":"FeatureCollection"', "jpg": "\xff\xd8"}
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         for model, answers in json.loads(storage.read_if_there(storage.join(folder, "answers.json")))["found"].items():

@@ -17,16 +17,16 @@ def has_nvidia_driver() -> bool:
         return False
 
 
-def gpu_problem(index: int = 0) -> str:
-    """Run a small kernel, and say why that fails, or nothing if it works."""
+def try_gpu(index: int = 0) -> tuple[str, float]:
+    """Run a small kernel. Return why that fails, or else nothing and the card's memory in bytes."""
     import torch
 
     try:
         square = torch.ones(8, 8, device=f"cuda:{index}")
         (square @ square).sum().item()
     except (RuntimeError, AssertionError) as error:
-        return f"{str(error).strip().splitlines()[0].rstrip('.')}. {_NEEDS}"
-    return ""
+        return f"{str(error).strip().splitlines()[0].rstrip('.')}. {_NEEDS}", 0
+    return "", torch.cuda.get_device_properties(index).total_memory
 
 
 def settle_device(asked: str, problem: str) -> str:
@@ -49,4 +49,4 @@ def usable_device(asked: str) -> str:
         gpus = torch.cuda.device_count()
     if asked == "cuda" and not gpus:
         raise InputError(NO_GPU)
-    return settle_device(asked, gpu_problem()) if gpus else "cpu"
+    return settle_device(asked, try_gpu()[0]) if gpus else "cpu"

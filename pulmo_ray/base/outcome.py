@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Outcome:
-    """`summary` is what the command prints, and `table` its main table. Any `failures` make the exit status 1."""
+    """The result of a verb.
+
+    `summary` is what the command prints, and `table` its main table. Any `failures` make the exit status 1.
+    """
 
     summary: str
     table: "pd.DataFrame"

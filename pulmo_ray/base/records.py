@@ -32,7 +32,10 @@ TISSUE_METHOD = 2
 
 
 class TissueSettings(Record):
-    """`method` is the version of the tissue finder. It is recorded, but features of two versions may be mixed."""
+    """How tissue is found.
+
+    `method` is the version of the tissue finder. It is recorded, but features of two versions may be mixed.
+    """
 
     method: int = TISSUE_METHOD
     min_tissue: float

@@ -40,7 +40,10 @@ class PatientKey(NamedTuple):
     archive: str | None = None
 
     def names_and_mentions(self) -> tuple[list[str], list[str]]:
-        """Two ids match if a name of one is a name or a mention of the other. `1-11` and `11-1` do not."""
+        """List the spellings by which an id can match another.
+
+        Two ids match if a name of one is a name or a mention of the other. `1-11` and `11-1` do not.
+        """
         names, mentions = [self.name], list(self.aliases)
         if self.run_together:
             (mentions if " " in self.name else names).append(f"={self.run_together}")

@@ -20,7 +20,10 @@ _RANGE_BYTES = 16 * 2**20
 
 @dataclass(frozen=True)
 class File:
-    """`version` (an ETag, or a time of modification) changes whenever the content does."""
+    """A file on a disk or in a bucket.
+
+    `version` (an ETag, or a time of modification) changes whenever the content does.
+    """
 
     url: str
     size: int

@@ -28,7 +28,7 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Table:
-    """Every cell is stripped text, so `007` survives. The index holds each row's number in the file."""
+    """A user's table. Every cell is stripped text, so `007` survives. The index holds each row's number in the file."""
 
     url: str
     cells: pd.DataFrame

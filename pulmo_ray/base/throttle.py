@@ -7,7 +7,7 @@ _RATIO = 50
 
 
 class SaveThrottle:
-    """At least `seconds` apart, and so seldom that saving takes at most a fiftieth of the time."""
+    """Spaces saves at least `seconds` apart, and so that they take at most a fiftieth of the time."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._due = seconds, time.monotonic() + seconds

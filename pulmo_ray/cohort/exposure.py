@@ -49,13 +49,16 @@ def _barcodes(ids: Iterable[str]) -> frozenset[str]:
 
 
 def seen_of(fingerprints: Iterable[tuple[str, str]]) -> PretrainingSlides:
-    """From slide ids with their fingerprints."""
+    """Record the slides that an encoder saw, from their ids and fingerprints."""
     ids, contents = map(frozenset, zip(*fingerprints, strict=True))
     return PretrainingSlides(slides=frozenset(map(fold_spelling, ids)), fingerprints=contents, barcodes=_barcodes(ids))
 
 
 def _names_in(slide_id: str) -> set[str]:
-    """`s1_0_0` may be a patch of the slide `s1`, and `p1-a` a slide of the patient `P001`."""
+    """List the names that a slide's id may contain.
+
+    `s1_0_0` may be a patch of the slide `s1`, and `p1-a` a slide of the patient `P001`.
+    """
     key = patient_key(slide_id)
     return {key.name, *key.aliases}
 

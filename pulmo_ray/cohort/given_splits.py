@@ -33,7 +33,7 @@ class Fold:
 
 
 def read_splits(samples: pd.DataFrame, options: SplitOptions, ids: IdOptions) -> tuple[pd.DataFrame, list[str]]:
-    """In a fold without test rows, the validation rows are the test."""
+    """Read the user's own split. In a fold without test rows, the validation rows are the test."""
     url = options.splits
     assert url
     parts, unknown = [], set[str]()

@@ -43,7 +43,10 @@ class IdIndex:
 
 @dataclass(frozen=True)
 class Matched:
-    """`slides` has a row for each slide of each table `row`, with its `patient` and outcome."""
+    """A label table's rows, matched to slides.
+
+    `slides` has a row for each slide of each table `row`, with its `patient` and outcome.
+    """
 
     slides: pd.DataFrame
     unmatched: pd.DataFrame

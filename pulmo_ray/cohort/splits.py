@@ -71,7 +71,7 @@ def make_splits(samples: pd.DataFrame, options: SplitOptions, sites: pd.Series |
 
 
 def _by_site(samples: pd.DataFrame, sites: pd.Series, options: SplitOptions) -> list[pd.Series]:
-    """`sites` is by patient. The largest go first, each to the smallest fold so far."""
+    """Deal whole sites into folds. `sites` is by patient. The largest go first, each to the smallest fold so far."""
     spanning = samples["patient_id"].map(sites).groupby(samples["group"]).transform("nunique") > 1
     if spanning.any():
         raise InputError(

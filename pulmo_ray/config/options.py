@@ -131,11 +131,12 @@ class IdOptions(PatientOptions):
     slide_col: str | None = Field(None, description="Column of slide ids. Default: slide_id, or a name like it.")
 
 
-class DoctorConfig(Options):
+class DoctorConfig(ClusterOptions, DeviceOptions):
+    run: bool = Field(False, description="Also read, encode and train a little on each kind of node, and show rates.")
     offline: bool = Field(False, description="Do not ask the hub which weights can be downloaded.")
 
 
 class LogOptions(Options):
-    """Every verb has these besides its own."""
+    """The options that every verb has besides its own."""
 
     verbose: bool = Field(False, description="Also show the log, with the whole cause of any failure.")

@@ -9,7 +9,9 @@ class RunConfig(ClusterOptions, TrustOptions):
     positional = "study"
     study: Location = Field(description="The study's YAML file.")
     out: Location | None = Field(None, description="Folder for everything. Default: the file's own `out`.")
-    dry_run: bool = Field(False, description="Check the file, say what would run, and write nothing.")
+    dry_run: bool = Field(
+        False, description="Check the file, say what would run and what that takes, and write nothing."
+    )
 
 
 class ExternalOptions(Options):

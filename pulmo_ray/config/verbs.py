@@ -17,7 +17,7 @@ from pulmo_ray.config.viewer import ServeConfig, ViewConfig
 
 @dataclass(frozen=True)
 class Verb:
-    """`name` is both the Python function and its module in `pipelines`."""
+    """One command. `name` is both the Python function and its module in `pipelines`."""
 
     command: str
     name: str
@@ -54,5 +54,5 @@ VERBS = [
     Verb("readers analyse", "readers_analyse", AnalyseConfig, "Analyse the reads of a crossover reader study."),
     Verb("list", "list_models", Options, "List the encoders and aggregators."),
     Verb("download", "download", DownloadConfig, "Fetch and verify weights, for machines that are offline."),
-    Verb("doctor", "doctor", DoctorConfig, "Report devices, readers and access to weights."),
+    Verb("doctor", "doctor", DoctorConfig, "Report devices, readers and access to weights, or prove that they work."),
 ]

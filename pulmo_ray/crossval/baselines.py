@@ -51,7 +51,10 @@ def _weights(task: AnyTask, truth: Predictions, parts: np.ndarray) -> tuple[np.n
 
 @dataclass(frozen=True)
 class Baselines:
-    """With `fuse`, the run's own model is that of images and clinical data, and the images alone are a baseline."""
+    """The simpler models that a run is held against.
+
+    With `fuse`, the run's own model is that of images and clinical data, and the images alone are a baseline.
+    """
 
     data: CrossValidationData
     sites: pd.Series | None

@@ -77,7 +77,7 @@ class Configuration:
 
 
 def _values(texts: list[str], aggregators: list[str], flag: str, general: tuple[str, ...]) -> dict[str, dict[str, str]]:
-    """By aggregator, the names that apply to it. A setting may be given to one alone, as hila.high."""
+    """Sort NAME=VALUE texts by the aggregators that they apply to. hila.high applies to that one alone."""
     found: dict[str, dict[str, str]] = {aggregator: {} for aggregator in aggregators}
     known = {a: {*general, *aggregator_spec(a).settings.model_fields} for a in aggregators}
     for text in texts:

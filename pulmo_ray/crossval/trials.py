@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.devices import place_in_group
 from pulmo_ray.base.documents import Format, read_document
+from pulmo_ray.base.errors import GpuFullError
 from pulmo_ray.base.names import base_name
 from pulmo_ray.crossval.folds import FoldJob, fit_fold, jobs_of, vouched_weights
 from pulmo_ray.crossval.grid import Configuration
@@ -33,7 +35,7 @@ class TrialResult:
 
     @property
     def rank(self) -> tuple[float, float]:
-        """Lower is better. Scores that differ only by rounding tie."""
+        """The key by which trials are sorted, the best first. Scores that differ only by rounding tie."""
         return -round(float(np.nan_to_num(self.validation)), 9), self.loss
 
 
@@ -85,7 +87,12 @@ class Trial:
 
     def run(self, threads: int) -> dict[str, float]:
         started, setup, task = time.perf_counter(), self.job.setup, self.job.task
-        checkpoint = fit_fold(self.job, threads, self.until)
+        try:
+            checkpoint = fit_fold(self.job, threads, self.until)
+        except torch.OutOfMemoryError as error:
+            raise GpuFullError(
+                f"{self.name} does not fit the GPU's memory. Use a larger card, another aggregator, or --device cpu."
+            ) from error
         found = task.with_outputs(setup.truth.rows(setup.val), checkpoint.outputs["val"])
         loss = task.comparable_loss(found, best_epoch(checkpoint.history, setup.options).val_loss)
         scores = {"validation": task.score(found), "loss": loss, "seconds": time.perf_counter() - started}

@@ -30,7 +30,7 @@ class Corpus:
 
     @classmethod
     def of(cls, shards: dict[str, np.ndarray]) -> "Corpus":
-        """From each shard's tile sizes in bytes."""
+        """Make a corpus from each shard's tile sizes in bytes."""
         firsts = np.cumsum([0, *map(len, shards.values())])
         return cls(list(shards), firsts, np.concatenate([[0], *shards.values()]).cumsum(dtype=np.int64))
 
@@ -62,7 +62,7 @@ def _decoded(url: str, data: bytes) -> np.ndarray:
 
 
 def batches(corpus: Corpus, order: Order, positions: Sequence[int], steps: range) -> Iterator[np.ndarray]:
-    """uint8 [positions, S, S, 3] for each step. Threads read the next window, and decode the next batches."""
+    """Yield tiles [positions, S, S, 3] for each step. Threads read the next window, and decode the next batches."""
     ready: queue.Queue[np.ndarray | Exception] = queue.Queue(_BATCHES_AHEAD)
     stopped = threading.Event()
 

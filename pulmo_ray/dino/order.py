@@ -8,7 +8,9 @@ _RUN = 8
 
 
 class Order:
-    """Every epoch is a fresh permutation of runs of neighbouring tiles, each of which is one read from a shard.
+    """The order in which tiles are trained on.
+
+    Every epoch is a fresh permutation of runs of neighbouring tiles, each of which is one read from a shard.
 
     Each position in the batch takes `run` runs at a time, and deals their tiles out over a `window` of steps. So a
     worker reads only what it uses, and no two tiles of a batch are of one run. A small corpus has runs of one.

@@ -21,7 +21,10 @@ def _cosine(start: float, end: float, share: float) -> float:
 
 
 def rates_at(step: int, options: DinoOptions) -> Rates:
-    """`step` counts from 0. The teacher remembers a tenth of a short run: at 0.9995 it would never move."""
+    """Return the learning rate, weight decay and momentum of a step.
+
+    `step` counts from 0. The teacher remembers a tenth of a short run: at 0.9995 it would never move.
+    """
     peak = options.learning_rate or _PEAK * math.sqrt(options.batch / _BATCH)
     warm_up, floor = min(math.ceil(options.steps * _WARM_UP / _STEPS), _WARM_UP), min(_FLOOR, peak)
     if step < warm_up:

@@ -16,20 +16,29 @@ from pulmo_ray.dino.student import Student
 from pulmo_ray.dino.views import VIEWS, draw, make_views
 from pulmo_ray.encoders.network import Network
 
-_CENTRE_MOMENTUM, _CLIP = 0.9, 3.0
+_CENTRE_MOMENTUM, _CLIP, _MOST_GRAPHS = 0.9, 3.0, 48
 # Tiles to a pass. On a GPU this halves until it fits.
 _MICRO_BATCH = {"cpu": 4, "cuda": 64}
 
 
 class Measures(NamedTuple):
-    """Over the global batch. The teacher's `information` is how far its targets differ between tiles, in nats;
-    `effective_rank` and `spread` are of its features."""
+    """How training is going, over the global batch.
+
+    The teacher's `information` is how far its targets differ between tiles, in nats; `effective_rank` and `spread` are
+    of its features.
+    """
 
     loss: float
     teacher_entropy: float
     information: float
     effective_rank: float
     spread: float
+
+
+def pass_size(tiles: int, most: int) -> int:
+    """Choose how many tiles go in a pass: a number that divides them evenly, if one is at least half of `most`."""
+    sizes = range(min(most, tiles), (most - 1) // 2, -1)
+    return next((size for size in sizes if not tiles % size), min(most, tiles))
 
 
 class Trainer:
@@ -43,8 +52,7 @@ class Trainer:
         if self.is_bf16:
             self.student.halve()
         self.student.to(device)
-        for block in network.backbone.blocks if compile else ():
-            block.compile(dynamic=False)
+        self._to_compile = list(network.backbone.blocks) if compile else []
         self.trained = {name: value for name, value in self.student.named_parameters() if value.requires_grad}
         self.teacher = {name: value.detach().clone() for name, value in self.trained.items()}
         self.centre = torch.zeros(options.prototypes, device=device)
@@ -59,15 +67,12 @@ class Trainer:
     def step(self, step: int, tiles: np.ndarray) -> "Pending":
         """One update. `tiles` are this worker's `positions` of the global batch."""
         rates, pixels = rates_at(step, self.options), torch.from_numpy(tiles).to(self.device)
-        while True:
-            try:
-                sums, features = self._accumulate(step, pixels)
-                break
-            except torch.OutOfMemoryError:
-                if self.micro_batch == 1:
-                    raise
-                log.warning(f"The GPU has no room for {self.micro_batch} tiles at once, so half as many are tried.")
-            self.micro_batch //= 2
+        if self._to_compile:  # Each size of a pass costs three graphs, so the size is settled first.
+            self._accumulate_what_fits(step, pixels)
+            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
+            while self._to_compile:
+                self._to_compile.pop().compile(dynamic=False)
+        sums, features = self._accumulate_what_fits(step, pixels)
         summed(self._gradients)
         means = summed(sums) / (VIEWS * self.options.batch)
         gradients = [value.grad for value in self.trained.values() if value.grad is not None]
@@ -83,13 +88,24 @@ class Trainer:
         self.centre.lerp_(means[0, :-1], 1 - _CENTRE_MOMENTUM)
         return Pending(means, features)
 
+    def _accumulate_what_fits(self, step: int, tiles: Tensor) -> tuple[Tensor, Tensor]:
+        while True:
+            try:
+                return self._accumulate(step, tiles)
+            except torch.OutOfMemoryError:
+                if self.micro_batch == 1:
+                    raise
+                log.warning(f"The GPU has no room for {self.micro_batch} tiles at once, so half as many are tried.")
+            self.micro_batch //= 2
+
     def _accumulate(self, step: int, tiles: Tensor) -> tuple[Tensor, Tensor]:
         """Gradients; sums [2, K + 1] of the teacher's outputs and the loss, and of its targets and their entropy;
         and its features of the first views."""
         self._gradients.zero_()
         sums, features = torch.zeros(2, self.options.prototypes + 1, device=self.device), []
-        for start in range(0, len(tiles), self.micro_batch):
-            part = slice(start, start + self.micro_batch)
+        size = pass_size(len(tiles), self.micro_batch)
+        for start in range(0, len(tiles), size):
+            part = slice(start, start + size)
             views = make_views(tiles[part], draw(self.options.seed, step, self.positions[part]))
             with torch.autocast(self.device, torch.bfloat16, enabled=self.is_bf16):
                 with torch.no_grad():
@@ -104,7 +120,10 @@ class Trainer:
         return sums, torch.cat(features)
 
     def measure(self, pending: "Pending") -> Measures:
-        """Every worker must ask at the same steps. This waits for the device, so it is not done at each."""
+        """Measure a step.
+
+        Every worker must ask at the same steps. This waits for the device, so it is not done at each.
+        """
         features = pending.features.new_zeros(self.options.batch, pending.features.shape[1])
         features[self.positions] = pending.features
         centred = (summed(features) - features.mean(dim=0)).double()
@@ -117,7 +136,7 @@ class Trainer:
         return Measures(loss, entropy, information, rank, (centred.norm() / features.norm().clamp(min=1e-30)).item())
 
     def state(self) -> dict[str, Tensor]:
-        """All that training changes, which leaves out the backbone."""
+        """Return all that training changes, which leaves out the backbone."""
         tensors = {"centre": self.centre}
         for name, value in self.trained.items():
             tensors |= {f"student/{name}": value.detach(), f"teacher/{name}": self.teacher[name]}

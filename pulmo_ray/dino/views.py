@@ -45,13 +45,16 @@ def _one(rng: np.random.Generator, view: int) -> tuple[np.ndarray, np.ndarray, f
 
 
 def draw(seed: int, step: int, positions: Sequence[int]) -> Draw:
-    """Every tile's first view, then every tile's second. Each depends on its place in the global batch alone."""
+    """Draw the random choices of a step's views.
+
+    Every tile's first view, then every tile's second. Each depends on its place in the global batch alone.
+    """
     rows = [_one(np.random.default_rng([seed, 2, step, at, view]), view) for view in range(VIEWS) for at in positions]
     return Draw(*(np.array(column, np.float32) for column in zip(*rows, strict=True)))
 
 
 def make_views(tiles: Tensor, drawn: Draw) -> Tensor:
-    """uint8 [B, S, S, 3] to float32 [2B, S, S, 3], still from 0 to 255."""
+    """Turn uint8 tiles [B, S, S, 3] into float32 views [2B, S, S, 3], still from 0 to 255."""
     crop, colour, pull, sigma, inverted = (torch.from_numpy(part).to(tiles.device) for part in drawn)
     images = tiles.permute(0, 3, 1, 2).repeat(VIEWS, 1, 1, 1).float()
     grid = affine_grid(crop, list(images.shape), align_corners=False)

@@ -17,7 +17,9 @@ RECORD, WEIGHTS, CONFIG = "pretraining.json", "adapter_model.safetensors", "adap
 
 
 class AdapterRecord(Record):
-    """`base` is as --encoder takes it, and `base_location` as --weights does. Weights are named by their SHA-256.
+    """What an adapter was made from.
+
+    `base` is as --encoder takes it, and `base_location` as --weights does. Weights are named by their SHA-256.
 
     `tile_um` is the base's field of view when the adapter was made.
     """

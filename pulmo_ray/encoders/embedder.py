@@ -29,14 +29,14 @@ class Embedder:
     """The precision is settled on the first tiles that it is given."""
 
     def __init__(self, encoder: Encoder, device: str, precision: str = "auto", compile: str = "off") -> None:
-        """`compile` is on, off, or auto for a job long enough to repay it wherever it helps."""
+        """Load an encoder. `compile` is on, off, or auto for a job long enough to repay it wherever it helps."""
         self.encoder, self.device, self.precision, self.compile = encoder, device, precision, compile
         self._network: Network | None = load_network(encoder)
         self._run: Runner | None = None
         self._exact: Runner | None = None
 
     def __call__(self, tiles: np.ndarray) -> np.ndarray:
-        """uint8 [N, size, size, 3] to finite float16 [N, D]."""
+        """Encode uint8 tiles [N, size, size, 3] as finite float16 features [N, D]."""
         if self._run is None:
             assert self._network
             self._run, self.precision = self._choose(self._network, tiles)

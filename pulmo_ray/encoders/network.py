@@ -38,7 +38,7 @@ class UnitLength(nn.Module):
 
 
 class Network(nn.Module):
-    """uint8 tiles [B, size, size, 3] to float32 features [B, D]."""
+    """An encoder with its normalisation and pooling: uint8 tiles [B, size, size, 3] to float32 features [B, D]."""
 
     mean: Tensor
     std: Tensor

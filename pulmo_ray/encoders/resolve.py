@@ -23,7 +23,9 @@ _ALIASES = {"gigapath": "prov-gigapath", "uni2": "uni2-h", "uni2h": "uni2-h"}
 
 @dataclass(frozen=True)
 class Encoder:
-    """`files` are the weights, followed by a LoRA checkpoint for each of `lora_alphas`.
+    """An encoder whose weights have been found.
+
+    `files` are the weights, followed by a LoRA checkpoint for each of `lora_alphas`.
 
     One that was pretrained here has `seen` slides. `folder` is where it came from, or the name of its plug-in. One
     that was built by other people's code has its pickled `module`, and no files.
@@ -66,12 +68,15 @@ def is_folder(name: str) -> bool:
 
 
 def resolve_encoders(names: list[str], local: str | None = None) -> list[Encoder]:
-    """In the order of `names`, each once."""
+    """Find encoders and their weights, in the order of `names`, each once."""
     return list({encoder.spec.name: encoder for encoder in resolve_by_name(names, local).values()}.values())
 
 
 def resolve_by_name(names: list[str], local: str | None = None, must_use: bool = True) -> dict[str, Encoder]:
-    """With `must_use`, a `local` folder that holds none of their weights is taken for a mistake."""
+    """Find the encoder that each name means.
+
+    With `must_use`, a `local` folder that holds none of their weights is taken for a mistake.
+    """
     records = {name: adapters.read_record(storage.absolute(name)) for name in names if is_folder(name)}
     plain = [name for name in dict.fromkeys(names) if not records.get(name)]
     found = (

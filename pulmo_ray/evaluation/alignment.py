@@ -9,7 +9,7 @@ from pulmo_ray.tasks.registry import task_of
 
 
 def aligned(first: Predictions, other: Predictions, names: tuple[str, str], paired: bool = True) -> Predictions:
-    """`other` with its classes in the order of `first`. Paired models must agree on samples, patients and truth."""
+    """Put the classes of `other` in the order of `first`. Paired models must agree on samples, patients and truth."""
     both = f"{names[0]} and {names[1]}"
     task, other_task = task_of(first), task_of(other)
     if not isinstance(task, type(other_task)) and not isinstance(other_task, type(task)):

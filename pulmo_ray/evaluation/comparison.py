@@ -37,7 +37,7 @@ def compare(
     against_first: bool = False,
     wilcoxon: bool = False,
 ) -> pd.DataFrame:
-    """Every pair of aligned models. Holm's adjustment runs over the pairs, within a metric, class and test."""
+    """Test every pair of aligned models. Holm's adjustment runs over the pairs, within a metric, class and test."""
     task = task_of(next(iter(models.values())))
     metrics = sorted(metrics, key=task.metrics.index)
     statistics = {name: task.statistic(found, metrics) for name, found in models.items()}

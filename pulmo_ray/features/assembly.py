@@ -27,7 +27,10 @@ class Piece:
 
 
 class Assembly:
-    """Each row has a fixed place, so a piece that comes twice does no harm."""
+    """A slide's features, as their pieces come in.
+
+    Each row has a fixed place, so a piece that comes twice does no harm.
+    """
 
     def __init__(self, info: ShardInfo) -> None:
         self.info = info

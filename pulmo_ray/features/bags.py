@@ -126,7 +126,7 @@ def bag_of(shards: list[Shard]) -> Bag:
 
 
 def _joined(parts: list[Bag]) -> Bag:
-    """Slides lie one below another."""
+    """Join slides into one bag, in which they lie one below another."""
     if len(parts) == 1:
         return parts[0]
     cells, top = [], 0

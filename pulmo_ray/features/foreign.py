@@ -37,7 +37,9 @@ class ForeignSlide:
 
 
 def find_foreign(folder: str, encoder: str) -> list[ForeignSlide]:
-    """Where the folder has several encoders' features, those in a subfolder named after `encoder` are taken.
+    """Find another tool's feature files.
+
+    Where the folder has several encoders' features, those in a subfolder named after `encoder` are taken.
 
     TRIDENT's embeddings of whole slides are taken if `encoder` names them, or if there is nothing else.
     """

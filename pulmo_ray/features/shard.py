@@ -26,7 +26,10 @@ _FOOTER_GUESS = 2**16
 
 @dataclass(frozen=True)
 class Shard:
-    """`embeddings` is float16 [N, D] and `corners` is [N, 2], the level-0 x and y. Imports may lack both others."""
+    """One slide's features.
+
+    `embeddings` is float16 [N, D] and `corners` is [N, 2], the level-0 x and y. Imports may lack both others.
+    """
 
     info: ShardInfo
     embeddings: np.ndarray
@@ -88,7 +91,7 @@ def _info(schema: pa.Schema, url: str) -> ShardInfo:
 
 
 def _schema(url: str) -> pa.Schema:
-    """From the footer alone."""
+    """Read a shard's schema from its footer alone."""
     tail = storage.read(url, last=_FOOTER_GUESS)
     if (length := int.from_bytes(tail[-8:-4], "little") + 12) > len(tail) and tail.endswith(b"PAR1"):
         tail = storage.read(url, last=length)
@@ -132,7 +135,10 @@ def read_corners(url: str, size: int) -> np.ndarray:
 
 
 def _is_finite(values: np.ndarray) -> bool:
-    """Ten times as fast as np.isfinite on float16, whose NaN and infinity have every bit of the exponent set."""
+    """Tell whether all values are finite.
+
+    Ten times as fast as np.isfinite on float16, whose NaN and infinity have every bit of the exponent set.
+    """
     if values.dtype != np.float16:
         return bool(np.isfinite(values).all())
     return bool((values.view(np.uint16) & 0x7FFF).max() < 0x7C00)

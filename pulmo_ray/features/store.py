@@ -18,7 +18,7 @@ class Store:
         return storage.join(self.url, "features", encoder, slide_id + SUFFIX)
 
     def shards(self, encoder: str | None = None) -> dict[str, dict[str, File]]:
-        """Per encoder and slide id, from one listing."""
+        """List the shards by encoder and slide id, from one listing."""
         root = storage.join(self.url, "features")
         found: dict[str, dict[str, File]] = {}
         for file in storage.list_files(storage.join(root, encoder) if encoder else root):

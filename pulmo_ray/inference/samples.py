@@ -31,7 +31,11 @@ def _labelling(model: TrainedModel, config: PredictConfig) -> PredictConfig:
         carried = {name: value for name, value in carried.items() if name not in ("event", "censored")}
     options = config.model_copy(update=carried)
     table = read_clinical(config.labels or "", options, *options.outcome_columns, *columns_of(model.fusions))
-    for name in carried.keys() & {"patient_col", "slide_col"}:  # Another hospital's table may lack them.
+    for name in carried.keys() & {
+        "patient_col",
+        "slide_col",
+        *(["start"] if config.time else []),
+    }:  # Another hospital's table may lack them.
         if not table.find(carried[name]):
             del carried[name]
     # A table may be given only for its covariates or its patients, or have only some of a panel's targets.

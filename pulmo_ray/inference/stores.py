@@ -12,7 +12,7 @@ from pulmo_ray.features.store import Store
 
 
 def select_shards(url: str, encoders: list[str], only: set[str] | None = None) -> dict[str, dict[str, File]]:
-    """Of the encoders named, as `extract` takes them or as the store has them; or else of all."""
+    """List the shards of the encoders named, as `extract` takes them or as the store has them; or else of all."""
     store = Store(url)
     found = store.select(None)
 

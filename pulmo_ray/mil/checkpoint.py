@@ -24,7 +24,10 @@ class Epoch(NamedTuple):
 
 @dataclass(frozen=True)
 class FoldCheckpoint:
-    """`tensors` are named `<part>/<name>`. The parts are model, best and adam; or at the end, model and outputs."""
+    """A fold's saved state.
+
+    `tensors` are named `<part>/<name>`. The parts are model, best and adam; or at the end, model and outputs.
+    """
 
     history: list[Epoch]
     tensors: dict[str, Tensor]

@@ -26,7 +26,9 @@ def _mean_of(bag: Bag) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Reference:
-    """`axes` [D, K] are of features that are centred and multiplied by `gain`.
+    """What the training bags are like.
+
+    `axes` [D, K] are of features that are centred and multiplied by `gain`.
 
     The last of `variances` is the rest's.
     """

@@ -30,7 +30,10 @@ _GPU_SHARE_FOR_BAGS = 0.125
 
 @dataclass(frozen=True)
 class FoldSetup:
-    """`truth` has the outcomes of the `train` and `val` samples, whose numbers index it and the bags."""
+    """All that decides one fold's fit, but for its bags.
+
+    `truth` has the outcomes of the `train` and `val` samples, whose numbers index it and the bags.
+    """
 
     fold: int
     design: Architecture
@@ -53,7 +56,10 @@ def _copy(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class Fit:
-    """Every random draw is seeded by its place in the schedule, so neither workers nor restarts change a fit."""
+    """The training of one fold's network.
+
+    Every random draw is seeded by its place in the schedule, so neither workers nor restarts change a fit.
+    """
 
     def __init__(
         self, setup: FoldSetup, bag: Callable[[int], Bag], device: str = "cpu", released: Path | None = None
@@ -118,7 +124,10 @@ class Fit:
         return history
 
     def _has_ended(self, epochs: list[Epoch]) -> bool:
-        """Once the validation bags are all right, the loss creeps down for ever; such gains do not renew patience."""
+        """Tell whether to stop.
+
+        Once the validation bags are all right, the loss creeps down for ever; such gains do not renew patience.
+        """
         if len(epochs) <= (patience := self.options.patience) or len(epochs) >= self.options.epochs:
             return len(epochs) >= self.options.epochs
         before, best = best_epoch(epochs[:-patience], self.options), best_epoch(epochs, self.options)
@@ -182,7 +191,7 @@ class Fit:
                 parameter.grad = gradient.view_as(parameter) if count else None
 
     def logits(self, samples: np.ndarray) -> Tensor:
-        """[len(samples), C] in float32, on every worker."""
+        """Return the logits [len(samples), C] in float32, on every worker."""
         logits = torch.zeros(len(samples), self.setup.design.outputs, device=self.device)
         if len(mine := samples[self.rank :: self.workers]):
             logits[self.rank :: self.workers] = self.model.logits(self._bags(mine))

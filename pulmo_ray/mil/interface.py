@@ -41,14 +41,14 @@ class Output:
 
 
 class Aggregator(nn.Module):
-    """Built from the features' width, the number of logits, and its settings."""
+    """A model of bags. It is built from the features' width, the number of logits, and its settings."""
 
     # Each stage is a whole fit, and starts from the best weights of the one before.
     stages = 1
     class_weights = False
 
     def forward(self, tiles: Tensor, cells: Tensor | None = None, target: Target | None = None) -> Output:
-        """`tiles` [N, D] in raster order; `cells` [N, 2] holds their column and row, where known."""
+        """Score one bag. `tiles` [N, D] in raster order; `cells` [N, 2] holds their column and row, where known."""
         raise NotImplementedError
 
     def load_released(self, path: Path) -> None:

@@ -7,7 +7,7 @@ HIDDEN = 512
 
 
 class Dropout(nn.Module):
-    """On a CPU, one random draw gives a byte to each of eight values. Rates are in 256ths."""
+    """A faster dropout. On a CPU, one random draw gives a byte to each of eight values. Rates are in 256ths."""
 
     def __init__(self, rate: float = 0.25) -> None:
         super().__init__()
@@ -22,17 +22,17 @@ class Dropout(nn.Module):
 
 
 def projection(width: int, activation: nn.Module | None = None) -> nn.Sequential:
-    """[N, width] to [N, 512]."""
+    """Make the first layer, from [N, width] to [N, 512]."""
     return nn.Sequential(nn.Linear(width, HIDDEN), activation or nn.ReLU(inplace=True), Dropout())
 
 
 def attention_scores() -> nn.Sequential:
-    """[N, 512] to [N, 1], ungated."""
+    """Make ungated attention, from [N, 512] to scores [N, 1]."""
     return nn.Sequential(nn.Linear(HIDDEN, 128), nn.Tanh(), nn.Linear(128, 1))
 
 
 class GatedScores(nn.Module):
-    """[N, 512] to [N, maps]."""
+    """Gated attention, from [N, 512] to scores [N, maps]."""
 
     def __init__(self, maps: int) -> None:
         super().__init__()
@@ -45,6 +45,6 @@ class GatedScores(nn.Module):
 
 
 def pool(scores: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """`scores` [N, M] and `values` [N, H] to attention [M, N], normalised in float32, and its means [M, H]."""
+    """Turn `scores` [N, M] into attention [M, N], in float32, and return it with its means [M, H] of `values`."""
     attention = scores.T.float().softmax(dim=1)
     return attention, attention.to(values.dtype) @ values

@@ -49,7 +49,7 @@ def ridge(features: np.ndarray, targets: np.ndarray, patient: np.ndarray, gain: 
         return LinearFit(np.zeros((len(centre), targets.shape[1])), np.zeros(targets.shape[1]), np.zeros_like(targets))
     penalties = _PENALTIES[:, None] * (singular**2).sum()
     shrinkage, projected = singular**2 / (singular**2 + penalties), left.T @ targets
-    errors = _held_out_errors(left, shrinkage, targets - (left * shrinkage[:, None]) @ projected, patient)
+    errors = _held_out_errors(left, shrinkage, targets - left @ (shrinkage[:, :, None] * projected), patient)
     # Each is as likely as a normal model of its errors says.
     shares = special.softmax(-(patient.max() + 1) / 2 * np.log((errors**2).sum(axis=(1, 2)) + 1e-300))
 

@@ -16,7 +16,7 @@ WHOLE_UP_TO, PIECE = 8192, 2048
 
 
 class Mamba(nn.Module):
-    """[L, d] to [L, d]. A second branch, with parameters named `_b`, scans in reverse or in strides."""
+    """A Mamba block on [L, d]. A second branch, with parameters named `_b`, scans in reverse or in strides."""
 
     def __init__(self, width: int, bidirectional: bool = False, stride: int = 1) -> None:
         super().__init__()

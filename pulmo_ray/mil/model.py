@@ -39,7 +39,9 @@ class Model(nn.Module):
         self.register_buffer("scale", torch.ones(()), persistent=self.task.is_scaled)
 
     def standardise(self, bags: Iterable[Bag]) -> None:
-        """Each bag counts once. The typical variance is added to each, so that a quiet feature is not blown up.
+        """Fit the scale and offset of each feature.
+
+        Each bag counts once. The typical variance is added to each, so that a quiet feature is not blown up.
 
         Only large offsets are removed. On centred features a model learns the bags' means by heart before its
         attention finds the tiles that matter.
@@ -62,7 +64,10 @@ class Model(nn.Module):
         )
 
     def _standardised(self, stored: Tensor) -> Tensor:
-        """It goes piece by piece into the type that the network computes in, so no float32 copy of a bag is made."""
+        """Standardise a bag.
+
+        It goes piece by piece into the type that the network computes in, so no float32 copy of a bag is made.
+        """
         kind = stored.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
         tiles = torch.empty_like(stored, dtype=dtype)
@@ -81,7 +86,7 @@ class Model(nn.Module):
 
 
 def load_model(design: Architecture, data: bytes, where: str) -> Model:
-    """From the content of a fold's file."""
+    """Load a model from the content of a fold's file."""
     model = Model(design).eval()
     load_strictly(model, load(data), f"{where} does not fit {design.aggregator}")
     return model

@@ -33,9 +33,12 @@ class HilaSettings(Record):
 
 @dataclass(frozen=True)
 class AggregatorSpec:
-    """`source` is a module in `aggregators` and its class. One with released `weights` fits only their `encoder`.
+    """What is known of an aggregator without importing it.
+
+    `source` is a module in `aggregators` and its class. One with released `weights` fits only their `encoder`.
 
     `revision` rises whenever the same data and settings give another model. Finished folds are then fitted again.
+    `heft` is roughly a network's time and memory for each tile, as a multiple of abmil's.
     Weights that are on the hub have a `repo`. One that `runs_hub_code` takes its code from there too.
     One that `is_solver` is fitted in one go, on a CPU. One that `needs_foci` takes only tasks with a clear class.
     """
@@ -50,6 +53,7 @@ class AggregatorSpec:
     needs_foci: bool = False
     repo: str | None = None
     runs_hub_code: bool = False
+    heft: float = 1
 
     def takes(self, encoder: str, width: int | None = None) -> bool:
         return self.encoder is None or (
@@ -62,13 +66,17 @@ AGGREGATORS = {
     "focus": AggregatorSpec("focus.Focus", "Finds foci of tumour, and measures them", is_solver=True, needs_foci=True),
     "auto": AggregatorSpec("auto.Auto", "The default: several quick, unlike models, averaged", is_solver=True),
     "abmil": AggregatorSpec("abmil.Abmil", "Attention pooling, as in PulmoFoundation"),
-    "clam-sb": AggregatorSpec("clam.ClamSingle", "Gated attention with an instance loss", ClamSettings),
-    "clam-mb": AggregatorSpec("clam.ClamMulti", "The same, with attention for each class", ClamSettings),
+    "clam-sb": AggregatorSpec("clam.ClamSingle", "Gated attention with an instance loss", ClamSettings, heft=2),
+    "clam-mb": AggregatorSpec("clam.ClamMulti", "The same, with attention for each class", ClamSettings, heft=2),
     "dsmil": AggregatorSpec("dsmil.Dsmil", "Attention to each class's critical tile"),
-    "transmil": AggregatorSpec("transmil.TransMil", "A transformer with Nyström attention"),
-    "mambamil": AggregatorSpec("mambamil.MambaMil", "Mamba with sequence reordering", MambaMilSettings),
-    "hila": AggregatorSpec("hila.Hila", "Bidirectional Mamba with high- and low-attention flows", HilaSettings),
-    "chief": AggregatorSpec("chief.Chief", "CHIEF, fine-tuned", Record, "CHIEF_pretraining.pth", ("ctranspath", 768)),
+    "transmil": AggregatorSpec("transmil.TransMil", "A transformer with Nyström attention", heft=15),
+    "mambamil": AggregatorSpec("mambamil.MambaMil", "Mamba with sequence reordering", MambaMilSettings, heft=10),
+    "hila": AggregatorSpec(
+        "hila.Hila", "Bidirectional Mamba with high- and low-attention flows", HilaSettings, heft=20
+    ),
+    "chief": AggregatorSpec(
+        "chief.Chief", "CHIEF, fine-tuned", Record, "CHIEF_pretraining.pth", ("ctranspath", 768), heft=2
+    ),
     "gigapath": AggregatorSpec(
         "gigapath.GigaPath",
         "GigaPath's slide encoder, fine-tuned",
@@ -76,6 +84,7 @@ AGGREGATORS = {
         "slide_encoder.pth",
         ("gigapath", 1536),
         repo="prov-gigapath/prov-gigapath",
+        heft=100,
     ),
     **{
         name.lower(): AggregatorSpec(
@@ -85,6 +94,7 @@ AGGREGATORS = {
             is_solver=True,
             repo=repo,
             runs_hub_code=True,
+            heft=100,
         )
         for name, encoder, repo in [
             ("TITAN", ("conch-1.5", 768), "MahmoodLab/TITAN"),
@@ -92,7 +102,7 @@ AGGREGATORS = {
         ]
     },
 }
-_PLUG_IN = AggregatorSpec("", "It is a plug-in, whose code is not in this folder")
+_PLUG_IN = AggregatorSpec("", "It is a plug-in, whose code is not in this folder", heft=5)
 
 
 def aggregator_spec(name: str) -> AggregatorSpec:

@@ -26,7 +26,7 @@ def _as_float(_: Any, bits: Any) -> Any:
 
 @njit(inline="always", fastmath=True)
 def _exp(x: Any) -> Any:
-    """For x <= 0; libm's does not vectorise. The floor keeps states clear of slow subnormal numbers."""
+    """Compute exp(x) for x <= 0. libm's does not vectorise. The floor keeps states clear of slow subnormals."""
     x = max(x, _F(-30))
     power = np.floor(x * _F(1.442695041) + _F(0.5))
     r = x - power * _F(0.6931471806)
@@ -124,7 +124,10 @@ def _over_channels(kernel: Callable[..., None], channels: int, threads: int, *ar
 
 
 def forward(*arguments: Any) -> tuple[np.ndarray, np.ndarray]:
-    """From u, delta, a, b, c, d, the first state and the threads: y, and the kept states with the last at the end."""
+    """Run the scan.
+
+    From u, delta, a, b, c, d, the first state and the threads: y, and the kept states with the last at the end.
+    """
     *inputs, state, threads = arguments
     y, marks = np.empty_like(inputs[0]), np.empty((-(-len(inputs[0]) // _MARK) + 1, *state.shape), _F)
     marks[0] = state
@@ -133,7 +136,10 @@ def forward(*arguments: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def backward(*arrays: np.ndarray, threads: int) -> tuple[np.ndarray, ...]:
-    """From the inputs, the kept states and the gradients of y and of the last state: those of `forward`'s arrays."""
+    """Compute the scan's gradients.
+
+    From the inputs, the kept states and the gradients of y and of the last state: those of `forward`'s arrays.
+    """
     u, delta, a, b, c, d, marks, dy, dlast = arrays
     db, dc = np.empty((2, -(-u.shape[1] // _LANES), *b.shape), _F)
     gradients = np.empty_like(u), np.empty_like(u), np.empty_like(a), db, dc, np.zeros_like(d), dlast.copy()

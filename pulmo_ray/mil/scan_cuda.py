@@ -77,7 +77,10 @@ def _backward_pass(
     CHANNELS: tl.constexpr,
     WRITES: tl.constexpr,
 ) -> None:
-    """`out` gets each chunk's gradient of its first state, or in the last pass its part of the gradient of `a`."""
+    """Run one pass of the backward scan.
+
+    `out` gets each chunk's gradient of its first state, or in the last pass its part of the gradient of `a`.
+    """
     chunk, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     e, n = block * CHANNELS + tl.arange(0, CHANNELS), tl.arange(0, N)
     cell, inside = n[:, None] * E + e[None, :], e < E

@@ -67,7 +67,10 @@ def _paths(encoder: str, slide_id: str, layout: str) -> list[str]:
 
 
 def _output(store: Store, encoder: str, files: dict[str, File], config: ExportConfig) -> Output:
-    """Several stores and encoders may be exported to one folder, so each has a manifest of its own."""
+    """Reserve the files of one encoder's export.
+
+    Several stores and encoders may be exported to one folder, so each has a manifest of its own.
+    """
     key = key_for(store=identity(store.url), encoder=encoder, layout=config.layout)
     output = Output(config.out, "export", name=f"export-{key[:16]}")
     paths = {path for slide_id in files for path in _paths(encoder, slide_id, config.layout)}

@@ -18,7 +18,10 @@ from pulmo_ray.report.page import Section, page_files, write_page
 
 
 def run_panel(config: Config, encoders: list[str], run: Callable[[Config, pd.DataFrame | None], Outcome]) -> Outcome:
-    """`run` does one target with the patients' roles, and returns its metrics."""
+    """Fit several targets on the same folds.
+
+    `run` does one target with the patients' roles, and returns its metrics.
+    """
     configs = split_panel(config)
     ids = {name: [name] for files in select_shards(config.store, encoders).values() for name in files}
     roles = shared_roles(list(configs.values()), ids)

@@ -14,7 +14,10 @@ _COPY_EVERY_S = 10
 
 
 class Board:
-    """Each run is one event file with a fixed name, written anew, so that a rerun draws no curve twice."""
+    """A sweep's files for TensorBoard.
+
+    Each run is one event file with a fixed name, written anew, so that a rerun draws no curve twice.
+    """
 
     def __init__(self, write: Callable[[bytes], object]) -> None:
         from tensorboardX.event_file_writer import EventsWriter

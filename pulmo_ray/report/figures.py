@@ -207,7 +207,7 @@ def bland_altman(axes: Axes, rows: pd.DataFrame) -> None:
 def forest(
     axes: Axes, names: Sequence[str], ends: np.ndarray, label: str, null: float | None, log: bool = False
 ) -> None:
-    """`ends` [rows, 3] holds each estimate, low and high."""
+    """Draw a forest plot. `ends` [rows, 3] holds each estimate, low and high."""
     names, ends = names[:MAX_FOREST_ROWS], ends[:MAX_FOREST_ROWS].astype(float)
     places = np.arange(len(names))
     axes.figure.set_size_inches(_TWO_COLUMNS, 0.9 + 0.24 * len(names))  # type: ignore[union-attr]

@@ -47,7 +47,7 @@ class Frame:
         return max(self.width, self.height) / max(self.size)
 
     def cut_from(self, overview: np.ndarray, slide_size: tuple[int, int]) -> Image.Image:
-        """From an overview of the whole of level 0."""
+        """Cut the frame from an overview of the whole of level 0."""
         extent = np.array(overview.shape[1::-1] * 2)
         box = (
             np.array([self.left, self.top, self.left + self.width, self.top + self.height]) * extent / (slide_size * 2)
@@ -56,7 +56,7 @@ class Frame:
 
 
 def scaled(attention: np.ndarray) -> np.ndarray:
-    """From 0 to 1. Where all tiles are equal, each is a half."""
+    """Scale attention from 0 to 1. Where all tiles are equal, each is a half."""
     spread = np.ptp(attention)
     return (attention - attention.min()) / spread if spread > 0 else np.full(len(attention), 0.5)
 
@@ -102,7 +102,10 @@ class Canvas:
             draw.text((right, top + 15), f"{length:g} mm", "black", _FONT, "ra")
 
     def png(self, scores: np.ndarray) -> bytes:
-        """Its `pulmo` text gives the frame. The slide is at the top left, with the legend below."""
+        """Draw the heatmap as a PNG.
+
+        Its `pulmo` text gives the frame. The slide is at the top left, with the legend below.
+        """
         facts = PngImagePlugin.PngInfo()
         facts.add_text("pulmo", json.dumps(vars(self._frame)))
         self.overlay(scores).save(buffer := io.BytesIO(), "PNG", pnginfo=facts, compress_level=1)

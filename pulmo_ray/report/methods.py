@@ -106,7 +106,7 @@ def training_text(
     tested: Predictions,
     baselines: list[str],
 ) -> str:
-    """`aggregators` says of each whether it is fitted without epochs."""
+    """Write the methods paragraph on training. `aggregators` says of each whether it is fitted without epochs."""
     sentences = [
         features_text(recipes),
         *_labelling(config),

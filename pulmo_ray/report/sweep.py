@@ -65,7 +65,10 @@ def _marks(p: float, difference: float) -> str:
 def sweep_sections(
     tables: dict[str, pd.DataFrame], spreads: pd.DataFrame, metric: str, failures: list[str]
 ) -> Iterator[Section]:
-    """`spreads` has each configuration's `name`, and each `metric` with its `fold_mean` and `fold_sd`."""
+    """Make the sections on a sweep's configurations.
+
+    `spreads` has each configuration's `name`, and each `metric` with its `fold_mean` and `fold_sd`.
+    """
     board, name = tables["leaderboard"], metric_name(metric)
     done = board[board["status"] != "failed"]
     if failures:

@@ -33,7 +33,7 @@ def _coding(page: Any) -> tuple[Any, ...]:
 
 
 class CucimReader(OpenSlideReader):
-    """Any file, level or region that cuCIM does not decode cleanly goes to OpenSlide."""
+    """The fast reader. Any file, level or region that cuCIM does not decode cleanly goes to OpenSlide."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)

@@ -20,7 +20,7 @@ from pulmo_ray.slides.user_mask import read_mask
 
 
 class OpenedSlide:
-    """Each costly step runs when it is first asked for, and once."""
+    """An open slide with its scale, overview and masks. Each costly step runs when it is first asked for, and once."""
 
     def __init__(
         self, source: Source, slide: Slide, paths: list[str], mask: str | None, settings: TissueSettings
@@ -75,7 +75,7 @@ class OpenedSlide:
 
 @contextmanager
 def opened(source: Source, settings: TissueSettings, cache_gb: float) -> Iterator[OpenedSlide]:
-    """Whatever goes wrong with this slide, here or in the caller's block, comes out as a SlideError."""
+    """Open a source. Whatever goes wrong with this slide, here or in the caller's block, comes out as a SlideError."""
     if not source.files:
         raise SlideError(f"no such file: {source.url}")
     try:

@@ -16,7 +16,10 @@ _MAX_FAILED_READS = 3000
 
 @dataclass(frozen=True)
 class Overview:
-    """`pixels` [h, w, 3] covers the level-0 frame exactly. `damaged` [h, w] is where no level could be decoded."""
+    """A slide at low magnification.
+
+    `pixels` [h, w, 3] covers the level-0 frame exactly. `damaged` [h, w] is where no level could be decoded.
+    """
 
     pixels: np.ndarray
     damaged: np.ndarray
@@ -24,7 +27,10 @@ class Overview:
 
 
 def read_overview(slide: Slide, mpp: float, step: float | None = None) -> Overview:
-    """`step` is the level-0 pixels to each of its own, where that is not to follow from the scale."""
+    """Read a slide's overview.
+
+    `step` is the level-0 pixels to each of its own, where that is not to follow from the scale.
+    """
     step = max(step or OVERVIEW_MPP / mpp, 1)
     width, height = (max(round(side / step), 1) for side in slide.size)
     overview = Overview(np.full((height, width, 3), 255, np.uint8), np.zeros((height, width), bool), mpp * step)

@@ -27,7 +27,7 @@ def _seal(image: Image.Image) -> str:
 
 
 def mask_png(mask: np.ndarray) -> bytes:
-    """It holds a hash of its own pixels, by which an edit shows."""
+    """Encode a mask as a PNG. It holds a hash of its own pixels, by which an edit shows."""
     image, facts = Image.fromarray(mask.astype(np.uint8) * 255), PngImagePlugin.PngInfo()
     facts.add_text("pulmo", _seal(image))
     return _encoded(image, "PNG", pnginfo=facts)

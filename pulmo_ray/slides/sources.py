@@ -64,7 +64,7 @@ class Source:
 
     @property
     def stamp(self) -> str:
-        """Changes if the slide's features might have to, and costs no read."""
+        """A hash that changes if the slide's features might have to, and costs no read."""
         versions = [(file.url, file.size, file.version) for file in (*self.files, self.mask) if file]
         origin = [self.mask_origin] if self.mask and self.mask_origin != "auto" else []
         return format_1_key(versions, self.mpp, self.fallback_mpp, *origin)[:24]
@@ -153,7 +153,10 @@ def _extension(file: File) -> str:
 
 
 def _is_dicom(file: File) -> bool:
-    """Archives often export DICOM files without an extension. Those are known by their content."""
+    """Tell whether a file is DICOM.
+
+    Archives often export DICOM files without an extension. Those are known by their content.
+    """
     if _extension(file) or base_name(file.url) == "DICOMDIR":
         return _extension(file) in (".dcm", ".dicom")
     return file.size >= 132 and storage.read_range(file.url, 128, 132) == b"DICM"

@@ -35,7 +35,10 @@ def staged(files: Sequence[File], cache_gb: float) -> Iterator[list[str]]:
 
 @contextmanager
 def staged_mask(file: File | None) -> Iterator[str | None]:
-    """Masks stay out of the cache: waiting for room there while holding a slide could deadlock."""
+    """Give a mask a local path.
+
+    Masks stay out of the cache: waiting for room there while holding a slide could deadlock.
+    """
     if file is None or not storage.is_remote(file.url):
         yield file.url if file else None
         return

@@ -18,7 +18,10 @@ _MIN_FILL = 0.8
 
 @dataclass(frozen=True)
 class TileBatch:
-    """`views[v][i]` is the uint8 [size, size, 3] image of the grid's row `rows[i]` under transform `v`."""
+    """Some decoded tiles.
+
+    `views[v][i]` is the uint8 [size, size, 3] image of the grid's row `rows[i]` under transform `v`.
+    """
 
     rows: np.ndarray
     views: list[np.ndarray]

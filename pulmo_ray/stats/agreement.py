@@ -25,7 +25,9 @@ class _Ranks:
 
 
 class Agreement:
-    """Any of `mae`, `r2`, `spearman`, and Lin's `concordance`. On the numbers of ordered classes, that is `kappa`.
+    """How well predicted numbers agree with the truth.
+
+    Any of `mae`, `r2`, `spearman`, and Lin's `concordance`. On the numbers of ordered classes, that is `kappa`.
 
     Spearman's ranks are within folds.
     """

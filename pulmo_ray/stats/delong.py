@@ -37,7 +37,7 @@ def _influence(found: Classified) -> np.ndarray:
 
 
 def delong_variance(a: Classified, b: Classified) -> np.ndarray:
-    """Of the difference in each class's AUC, and in their mean (DeLong, DeLong and Clarke-Pearson 1988)."""
+    """Estimate the variance of the difference in each class's AUC, and in their mean (DeLong et al. 1988)."""
     own_kind = np.where(a.truth, a.truth.sum(axis=0), (~a.truth).sum(axis=0))
     parts = (_influence(a) - _influence(b)) * np.sqrt(own_kind / np.maximum(own_kind - 1, 1))
     return (with_mean(parts) ** 2).sum(axis=0)

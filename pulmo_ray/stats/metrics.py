@@ -257,7 +257,7 @@ class Concordance:
 
 
 def calls_of(found: Classified) -> np.ndarray:
-    """bool [N, C]."""
+    """Mark each row's call, as bool [N, C]."""
     return found.called[:, None] == np.arange(len(found.classes))
 
 

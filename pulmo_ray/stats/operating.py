@@ -16,7 +16,7 @@ _COLUMNS = ["rule", "class", "threshold", "metric", "value", "low", "high", "n",
 
 
 def youden_thresholds(found: Classified) -> dict[int, float]:
-    """By class index, for the classes that have one."""
+    """Find Youden's threshold, by class index, for the classes that have one."""
     ones = np.ones((len(found), 1))
     fitted = [ranking.youden(ones)[0][0] for ranking in rankings_of(found.pooled())]
     return {index: float(threshold) for index, threshold in enumerate(fitted) if np.isfinite(threshold)}

@@ -90,12 +90,12 @@ class Classified(Predictions):
 
     @property
     def called(self) -> np.ndarray:
-        """[N], an index into `classes`."""
+        """Each row's call [N], as an index into `classes`."""
         return likeliest(self.classes, self.probability) if self.call is None else self.call
 
     @property
     def truth(self) -> np.ndarray:
-        """bool [N, C]."""
+        """Each row's class, as bool [N, C]."""
         return self.label[:, None] == np.arange(len(self.classes))
 
     def frame(self) -> pd.DataFrame:

@@ -39,7 +39,10 @@ def _block(
 
 @dataclass(frozen=True)
 class Resampler:
-    """`cluster` [N] numbers each row's patient from 0. A `measure` takes weights [N, R] to values [K, R]."""
+    """The bootstrap and permutations, by patient.
+
+    `cluster` [N] numbers each row's patient from 0. A `measure` takes weights [N, R] to values [K, R].
+    """
 
     replicates: int = 1000
     permutations: int = 10_000
@@ -73,7 +76,7 @@ def wilson(share: np.ndarray, size: np.ndarray, critical: float | np.ndarray = Z
 
 
 def variance(replicates: np.ndarray) -> np.ndarray:
-    """Of each row, over the replicates in which it is defined."""
+    """Compute each row's variance, over the replicates in which it is defined."""
     count = (~np.isnan(replicates)).sum(axis=1)
     centred = replicates - ratio(np.nansum(replicates, axis=1), count)[:, None]
     return ratio(np.nansum(centred**2, axis=1), count - 1)

@@ -76,7 +76,10 @@ def risk_groups_text(found: Survival) -> str:
 
 
 def survival_curve(time: np.ndarray, event: np.ndarray) -> pd.DataFrame:
-    """With Greenwood's interval on the log-log scale, which has none while the curve is at 0 or 1."""
+    """Estimate a Kaplan-Meier curve.
+
+    With Greenwood's interval on the log-log scale, which has none while the curve is at 0 or 1.
+    """
     from scipy import stats  # It takes a second to import.
 
     curve = stats.ecdf(stats.CensoredData.right_censored(time, event == 0)).sf

@@ -31,7 +31,9 @@ from pulmo_ray.study.study_file import located
 
 @dataclass(frozen=True)
 class StudyPlan:
-    """`sources` and `tested` slide ids are by cohort, `cohorts` by task, and `encoders` by the name that was typed.
+    """What a study will work on.
+
+    `sources` and `tested` slide ids are by cohort, `cohorts` by task, and `encoders` by the name that was typed.
 
     `ids` are each cohort's slide ids, and `stored` names each task's encoders as a store has them.
     `base` is the encoder to pretrain. `used` has the ids of the labelled slides, by task and cohort.

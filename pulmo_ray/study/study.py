@@ -52,7 +52,7 @@ class SlideStages:
 
 @dataclass(frozen=True)
 class StudyCohort:
-    """`slides` is None for a cohort that was given as features."""
+    """One cohort of a study. `slides` is None for a cohort that was given as features."""
 
     scope: Scope
     store: str
@@ -61,7 +61,10 @@ class StudyCohort:
 
 @dataclass(frozen=True)
 class StudyTask:
-    """`external` has, by cohort, how to predict it and its subgroups. A target of a `panel` has its name."""
+    """One task of a study.
+
+    `external` has, by cohort, how to predict it and its subgroups. A target of a `panel` has its name.
+    """
 
     scope: Scope
     sweep: SweepConfig

@@ -74,7 +74,7 @@ def _text(url: str, node: yaml.Node) -> str:
 
 
 def _value(url: str, node: yaml.Node) -> str | list[str]:
-    """`{high: [0.1, 0.3]}` is the flag's `high=0.1,0.3`."""
+    """Spell a YAML value as a flag's. `{high: [0.1, 0.3]}` is the flag's `high=0.1,0.3`."""
 
     def texts(node: yaml.Node) -> list[str]:
         return [_text(url, item) for item in (node.value if isinstance(node, yaml.SequenceNode) else [node])]
@@ -85,7 +85,10 @@ def _value(url: str, node: yaml.Node) -> str | list[str]:
 
 
 def read_scope(url: str, node: yaml.Node, keys: Collection[str], nested: Collection[str] = ()) -> Scope:
-    """`keys` are options' names, and `nested` hold further scopes. Paths are taken from the file's folder."""
+    """Read one mapping of a study file.
+
+    `keys` are options' names, and `nested` hold further scopes. Paths are taken from the file's folder.
+    """
     scope = Scope(url, _line(node))
     plurals = {f"{key}s": key for key in ("encoder", "aggregator") if key in keys}
     for written, line, value in _items(url, node):

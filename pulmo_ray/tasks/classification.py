@@ -175,7 +175,7 @@ class Classification(Task[Classified]):
         return truth.truth.astype(float)
 
     def clear_groups(self, truth: Classified) -> dict[int, np.ndarray]:
-        """Any class may be the one without foci."""
+        """Mark each class's rows, since any may be the one without foci."""
         return dict(enumerate(truth.truth.T))
 
     def as_scores(self, outputs: np.ndarray) -> np.ndarray:

@@ -89,7 +89,7 @@ def _event_column(table: Table, time: str) -> str | None:
 
 
 def _events(table: Table, options: LabelOptions, notes: list[str]) -> pd.Series | None:
-    """1, 0 or NaN; None if no column says."""
+    """Read the events as 1, 0 or NaN. Return None if no column says."""
     given, one_is_event = options.event or options.censored, not options.censored
     if not given:
         if (given := _event_column(table, options.time or "")) is None:

@@ -49,7 +49,7 @@ class Ordinal(Classification):
 
     @classmethod
     def _classes_of(cls, labels: set[str], config: TaskOptions) -> tuple[str, ...]:
-        """Without --order, the order is that of --classes, or of labels that are numbers."""
+        """Put the classes in order. Without --order, the order is that of --classes, or of labels that are numbers."""
         names = ordered_names(config.order or [text.partition("=")[0] for text in config.classes] or [""])
         if config.order or config.classes:
             return _in_order(sorted(labels), names, f"--order {','.join(names)}")
@@ -65,7 +65,9 @@ class Ordinal(Classification):
     # Model
 
     def objective(self, truth: Classified, train: np.ndarray, balanced: bool) -> Objective:
-        """Each cut between neighbouring classes has a log loss, so a call costs more the further off it is.
+        """Make the loss.
+
+        Each cut between neighbouring classes has a log loss, so a call costs more the further off it is.
 
         Weights would bend the probabilities in a way that no shift undoes, so there are none.
         """

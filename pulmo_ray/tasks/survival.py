@@ -172,7 +172,10 @@ class TimeToEvent(Task[Survival]):
 
     @classmethod
     def thresholds_of_version_1(cls, thresholds: dict[str, float], folds: int) -> dict[str, float]:
-        """Its median risk is over folds of unlike scales. It fits neither any one of them nor their mean."""
+        """Keep the threshold of a version 1 model only if it has one fold.
+
+        Its median risk is over folds of unlike scales. It fits neither any one of them nor their mean.
+        """
         return thresholds if folds == 1 else {}
 
     def rule_notes(self, rule: DecisionRule, model: str) -> list[str]:

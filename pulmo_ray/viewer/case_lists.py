@@ -39,7 +39,7 @@ class KnownSlide:
 
 @dataclass(frozen=True)
 class MapSource:
-    """Where a list's maps come from. With `is_cross_validated`, each case has a fold of its own."""
+    """The store and model that make a list's maps. With `is_cross_validated`, each case has a fold of its own."""
 
     store: str
     encoder: str

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -108,6 +109,16 @@ def test_python_has_the_same_verbs_and_errors():
         assert inspect.signature(getattr(pulmo_ray, verb.name)).parameters.keys() == verb.fields.keys()
     with pytest.raises(pulmo_ray.InputError, match="Did you mean 'encoder'"):
         pulmo_ray.extract("slides", encodr="uni", out="store")
+
+
+def test_doctor_proves_a_node_and_gives_a_remedy_for_what_fails(pulmo, monkeypatch):
+    small = replace(CATALOGUE["kaiko-s16"], arguments={"depth": 1})
+    for name in ("resnet50", "kaiko-s16"):
+        monkeypatch.setitem(CATALOGUE, name, small)
+    monkeypatch.setattr("pulmo_ray.checks.device.Mamba", lambda width: 1 / 0)
+    done = pulmo("doctor", "--run", "--offline", "--device", "cpu", status=1)
+    assert len(re.findall(r"ok: .* (tiles/s|ms)", done.out)) == 6
+    assert re.search(r"failed: .*scan: ZeroDivisionError.* numba", done.err)
 
 
 def test_list_and_doctor(pulmo):

@@ -19,6 +19,7 @@ from pulmo_ray.encoders.embedder import Embedder
 from pulmo_ray.encoders.network import Network, build_backbone, load_network
 from pulmo_ray.encoders.resolve import Encoder, resolve_encoders
 from pulmo_ray.encoders.runner import make_runner
+from pulmo_ray.study.estimate import cost_of
 from tests.support import cosines, section
 
 # In millions, as published.
@@ -231,3 +232,8 @@ def test_a_gated_model_says_how_to_get_it_before_ray_starts(tmp_path):
         hub.shutdown()
     assert done.stdout.split() == ["2", "False"]
     assert "huggingface.co/paige-ai/Virchow2" in done.stderr and "HF_TOKEN" in done.stderr
+
+
+def test_a_dry_run_counts_the_published_operations():
+    flops, width = cost_of(Encoder(CATALOGUE["uni"], (), ""))
+    assert (flops, width) == (pytest.approx(2 * 61.6e9, rel=0.01), 1024)

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from pulmo_ray.pipelines.runtime.session import IN_PROCESS
@@ -37,9 +38,13 @@ def found_on(cluster):
 
 
 @pytest.mark.own_ray
-def test_a_cluster_that_can_add_a_gpu_does():
+def test_a_cluster_that_can_add_a_gpu_does_and_one_that_torch_cannot_use_is_not_taken():
+    """The node only claims a GPU."""
+    if torch.cuda.is_available():
+        pytest.skip("this machine's GPU would be found")
     with autoscaling({"decode": ({"CPU": 2}, 1), "gpu": ({"CPU": 2, "GPU": 1}, 1)}) as cluster:
-        assert found_on(cluster) == ["cuda True 1"]
+        device, refusal = found_on(cluster)
+        assert device == "cpu True 1" and "--device cuda: the GPU cannot be used" in refusal
 
 
 @pytest.mark.accept
@@ -68,6 +73,7 @@ def test_cluster_yaml_passes_rays_validation():
         and "0.0.0.0" not in json.dumps(config)
         and "pip install" not in json.dumps(config)
     )
+    assert all(kind["node_config"]["ImageId"] for kind in config["available_node_types"].values())
     assert not any(kind.get("min_workers") for kind in config["available_node_types"].values())
     with pytest.raises(Exception, match="max_wokers"):
         validate_config(config | {"max_wokers": 1})

@@ -30,7 +30,9 @@ class Abmil(Aggregator):
         return scores[:, 0].float(), pool(scores, hidden)[1][0].float()
 
     def _in_pieces(self, tiles: Tensor) -> Output:
-        """Each piece is pooled alone, and computed again for the backward pass.
+        """Pool a huge bag in pieces.
+
+        Each piece is pooled alone, and computed again for the backward pass.
 
         Its weight is its share of attention.
         """

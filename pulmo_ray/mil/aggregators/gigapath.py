@@ -16,7 +16,10 @@ _SCORES_AT_ONCE, _RECOMPUTE_FROM = 2**24, 2048
 
 
 def _dilate(x: Tensor, segment: int, ratio: int) -> Tensor:
-    """[L, H, d] to [segments, H, kept, d]: head h keeps every `ratio`-th token, from offset h * ratio // H."""
+    """Thin the tokens out.
+
+    [L, H, d] to [segments, H, kept, d]: head h keeps every `ratio`-th token, from offset h * ratio // H.
+    """
     x = functional.pad(x, (0, 0, 0, 0, 0, -len(x) % segment)).unflatten(0, (-1, segment))
     x = functional.pad(x, (0, 0, 0, 0, 0, -segment % ratio)).unflatten(1, (-1, ratio)).unflatten(3, (ratio, -1))
     return x.diagonal(dim1=2, dim2=3).permute(0, 4, 2, 1, 3).flatten(1, 2)
@@ -39,7 +42,7 @@ def _log_sum_exp(q: Tensor, k: Tensor) -> Tensor:
 
 
 def dilated_attention(q: Tensor, k: Tensor, v: Tensor, branches: tuple[tuple[int, int], ...] = BRANCHES) -> Tensor:
-    """Each [L, H, d]. As in the released model, padding is not masked."""
+    """Apply LongNet's attention to tensors [L, H, d]. As in the released model, padding is not masked."""
     outputs, weights = [], []
     for width, ratio in branches:
         segment = min(width, len(q))
@@ -52,7 +55,7 @@ def dilated_attention(q: Tensor, k: Tensor, v: Tensor, branches: tuple[tuple[int
 
 
 def position_code(cells: Tensor, width: int) -> Tensor:
-    """[N, 2] to [N, width]; the row comes before the column."""
+    """Encode cells [N, 2] as [N, width]. The row comes before the column."""
     rates = 10000 ** -(torch.arange(width // 4, device=cells.device) / (width // 4))
     angles = cells.flip(1).float()[:, :, None] * rates
     return torch.cat([angles.sin(), angles.cos()], dim=2).flatten(1)

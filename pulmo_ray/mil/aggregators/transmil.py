@@ -32,7 +32,7 @@ def times_pseudo_inverse(rows: Tensor, matrix: Tensor) -> Tensor:
 
 
 class NystromLayer(nn.Module):
-    """[L, 512] to the same. Up to 256 tokens each would be its own landmark, so attention is then exact."""
+    """A layer of Nyström attention on [L, 512]. Up to 256 tokens each is its own landmark, so it is then exact."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,7 +42,10 @@ class NystromLayer(nn.Module):
         self.out = nn.Sequential(nn.Linear(HIDDEN, HIDDEN), Dropout(0.1))
 
     def forward(self, x: Tensor, first_only: bool = False) -> tuple[Tensor, Tensor | None]:
-        """With `first_only`, the class token's row alone, and its attention [L]: all that a last layer needs."""
+        """Attend.
+
+        With `first_only`, the class token's row alone, and its attention [L]: all that a last layer needs.
+        """
         padding = -len(x) % _LANDMARKS if len(x) > _LANDMARKS else 0
         projected = functional.pad(self.qkv(self.norm(x)), (0, 0, padding, 0))
         q, k, v = (part.unflatten(1, (_HEADS, -1)).transpose(0, 1) for part in projected.chunk(3, dim=1))

@@ -121,7 +121,7 @@ def _check(
 
 
 def _contact_sheet(table: pd.DataFrame, thumbnails: IO[bytes]) -> list[Picture]:
-    """Slides that failed come first, and then those that stand out most."""
+    """Make the thumbnails of the report. Slides that failed come first, and then those that stand out most."""
     ranked = table[table["bytes"] > 0].sort_values("outlier_score", ascending=False, kind="stable", na_position="first")
     pictures = []
     for row in ranked.head(_SHEET_SLIDES).itertuples():

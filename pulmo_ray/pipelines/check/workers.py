@@ -16,7 +16,7 @@ from pulmo_ray.slides.sources import Source
 
 @dataclass
 class Look:
-    """`row` is for slides.csv. `pictures` may have a mask, a preview and a thumbnail."""
+    """What was found on one slide. `row` is for slides.csv. `pictures` may have a mask, a preview and a thumbnail."""
 
     source: Source
     row: dict[str, Any]
@@ -35,7 +35,7 @@ def look_at(source: Source, config: CheckConfig, skip_readers: int = 0) -> Itera
 
 
 def _fill(look: Look, opened: OpenedSlide, config: CheckConfig) -> None:
-    """Step by step, so that what is known before a failure is kept."""
+    """Measure a slide step by step, so that what is known before a failure is kept."""
     slide, row = opened.slide, look.row
     row |= {"reader": slide.reader, "scanner": slide.scanner, "width": slide.size[0], "height": slide.size[1]}
     row["fingerprint"] = opened.fingerprint

@@ -37,7 +37,10 @@ Streamer = Callable[[Callable[[], Sequence[SlideJob]]], Iterator[Message]]
 
 
 class Extraction:
-    """`seconds` has, for each slide that was worked on, the time of each stage, summed over workers."""
+    """The extraction of slides into one or more stores.
+
+    `seconds` has, for each slide that was worked on, the time of each stage, summed over workers.
+    """
 
     def __init__(self, options: EncodeOptions) -> None:
         self.options = options
@@ -74,7 +77,7 @@ class Extraction:
 
     @contextmanager
     def kept_warm(self, workers: Workers) -> Iterator[None]:
-        """Within this block, every run uses the same readers and encoders."""
+        """Keep the same readers and encoders for every run within this block."""
         fixed = Workers(workers.device, workers.nodes)
         # Small messages, so that no encoder waits long for another at the end of a slide.
         read, layout, encode = self._stages(list(self.encoders), fixed, 10**8 * workers.cpus, False, 4)
@@ -86,7 +89,10 @@ class Extraction:
                 self._warm = None
 
     def _cold(self, jobs: list[SlideJob], slide_bytes: int) -> tuple[Streamer, int]:
-        """`slide_bytes` counts finished slides too: a resumed run must compute as the first did, to the last bit."""
+        """Plan new readers and encoders.
+
+        `slide_bytes` counts finished slides too: a resumed run must compute as the first did, to the last bit.
+        """
         workers = find_workers(self.options.device)
         require_visible(file for job in jobs for file in job.source.files)
         names = [name for name in self.encoders if any(name in job.known for job in jobs)]

@@ -15,7 +15,9 @@ _MIN_PART_BYTES = 16 * 2**20
 
 @dataclass(frozen=True)
 class SlideJob:
-    """`known` has the encoders to run, each with the origin of the shard that it has already, if any.
+    """A slide, or a part of one, to extract.
+
+    `known` has the encoders to run, each with the origin of the shard that it has already, if any.
 
     `footprints` has the tiles of those shards that an earlier tissue finder chose.
     """
@@ -63,7 +65,10 @@ def with_footprints(job: SlideJob, ledgers: dict[str, Ledger]) -> SlideJob:
 
 
 def divide(jobs: list[SlideJob], readers: int) -> list[SlideJob]:
-    """Largest first, so that the run does not end on a long one. A slide over one reader's share is split."""
+    """Order and split the slides for the readers.
+
+    Largest first, so that the run does not end on a long one. A slide over one reader's share is split.
+    """
     share = max(sum(job.source.size for job in jobs) / max(readers, 1), _MIN_PART_BYTES)
     parts = []
     for job in sorted(jobs, key=lambda job: -job.source.size):

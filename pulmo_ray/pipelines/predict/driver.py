@@ -35,7 +35,7 @@ _FEW_SCORES = 32
 
 @dataclass(frozen=True)
 class Predicted:
-    """`predictions` are the first model's, and `notes` those in the outcome's summary."""
+    """The result of a prediction. `predictions` are the first model's, and `notes` those in the outcome's summary."""
 
     outcome: Outcome
     predictions: Predictions
@@ -64,7 +64,7 @@ def result_files(models: list[TrainedModel]) -> list[str]:
 def predict(
     models: list[TrainedModel], config: PredictConfig, output: Output, only: set[str] | None = None
 ) -> Predicted:
-    """Of a store, `only` some slides may be meant."""
+    """Predict slides or a store. Of a store, `only` some slides may be meant."""
     if is_store(config.slides):
         cache, notes = PredictionCache(models, from_store(models, config, only), config, output), list[str]()
         _reserve_pictures(models, {name for s in cache.indexes.values() for name in s.files}, config, output)
@@ -122,7 +122,10 @@ def _samples(model: TrainedModel, index: FeatureIndex, config: PredictConfig, no
 
 
 def _score(cache: PredictionCache, config: PredictConfig, is_small: bool) -> None:
-    """On CPUs this runs as tasks, whose workers have mostly imported torch already."""
+    """Score the bags that have no answer yet.
+
+    On CPUs this runs as tasks, whose workers have mostly imported torch already.
+    """
     with ray_session(config.address, is_small):
         device = find_workers(config.device).device
         require_visible(file for index in cache.indexes.values() for file in index.files.values())

@@ -21,7 +21,10 @@ _SHARD_TILES, _LARGEST_PATCH_PX = 4096, 2048
 
 @dataclass(frozen=True)
 class Item:
-    """Its shards are `<url>-<n>.jpegs`. `<url>.json` is written after them, and vouches for them."""
+    """Sources whose tiles are cut together.
+
+    Its shards are `<url>-<n>.jpegs`. `<url>.json` is written after them, and vouches for them.
+    """
 
     url: str
     sources: tuple[Source, ...]
@@ -30,7 +33,10 @@ class Item:
 
 @dataclass
 class Cut:
-    """`slides` has the id, path, fingerprint, tiles and reason of each source; `sizes` each shard's tiles in bytes."""
+    """An item that has been cut.
+
+    `slides` has the id, path, fingerprint, tiles and reason of each source; `sizes` each shard's tiles in bytes.
+    """
 
     url: str
     slides: list[tuple[str, str, str | None, int, str]] = field(default_factory=list)

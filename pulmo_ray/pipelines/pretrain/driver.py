@@ -39,7 +39,7 @@ def run(config: PretrainConfig) -> Outcome:
 
 
 def pretrain(config: PretrainConfig, sources: list[Source], barred: frozenset[str] = frozenset()) -> Outcome:
-    """Slides whose fingerprints are `barred` are left out, whatever they are called."""
+    """Adapt an encoder. Slides whose fingerprints are `barred` are left out, whatever they are called."""
     from pulmo_ray.dino.student import require_vit
 
     if storage.stat(storage.join(config.out, "config.json")):
@@ -152,7 +152,7 @@ def _as_begun(encoder: Encoder, begun: dict[str, Any]) -> Encoder:
 
 
 def _require_same_run(settings: dict[str, Any], begun: dict[str, Any], config: PretrainConfig) -> None:
-    """Days of training are never overwritten because a flag changed."""
+    """Refuse a folder that holds another run, so that a changed flag never overwrites days of training."""
     if begun and (changed := [name for name, value in settings.items() if begun["settings"].get(name) != value]):
         names = format_list("its slides or tiling" if name == "slides" else flag(name) for name in changed)
         raise InputError(

@@ -21,7 +21,7 @@ _GROUPED_PATCHES = 256
 
 
 class Tiles:
-    """`cuts` has the items that are done, by their `url`."""
+    """The tiles of a pretraining run. `cuts` has the items that are done, by their `url`."""
 
     def __init__(self, sources: list[Source], spec: EncoderSpec, config: PretrainConfig) -> None:
         self.config, self.folder = config, config.tiles or storage.join(config.out, "tiles")

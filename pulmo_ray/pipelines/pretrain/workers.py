@@ -21,7 +21,10 @@ _COMPILE_FROM_TILES = 100_000
 
 @dataclass(frozen=True)
 class PretrainingJob:
-    """`news` takes lists of history's rows, and in the end the adapter's two files."""
+    """What each worker of a pretraining run is given.
+
+    `news` takes lists of history's rows, and in the end the adapter's two files.
+    """
 
     encoder: Encoder
     weights: SharedWeights

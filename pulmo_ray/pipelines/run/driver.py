@@ -102,7 +102,10 @@ def _record(study: Study, output: Output) -> None:
 
 
 class _Work:
-    """`adapted` has the pretrained encoder's folder, and `typed` gives each name in a store as --encoder takes it."""
+    """A study as it runs.
+
+    `adapted` has the pretrained encoder's folder, and `typed` gives each name in a store as --encoder takes it.
+    """
 
     def __init__(self, study: Study, found: StudyPlan) -> None:
         self.study, self.found, self.page = study, found, StudyPage(notes=study.notes)

@@ -15,7 +15,7 @@ from pulmo_ray.crossval.grid import configurations, points_of
 from pulmo_ray.crossval.plan import plan_data
 from pulmo_ray.encoders.adapters import read_record
 from pulmo_ray.encoders.resolve import resolve_encoders
-from pulmo_ray.features.ledger import Ledger
+from pulmo_ray.features.ledger import Ledger, read_ledger
 from pulmo_ray.features.store import Store
 from pulmo_ray.inference.cache import PredictionCache
 from pulmo_ray.inference.feature_index import from_store
@@ -43,18 +43,42 @@ def _count(source: Source, config: CheckConfig) -> int:
         return 0
 
 
-def _tiles(config: CheckConfig, sources: list[Source]) -> str:
+def _tiles(config: CheckConfig, sources: list[Source]) -> tuple[float, str]:
+    """Count a cohort's tiles, or estimate them from some of its slides. Also say so in words."""
     if (table := earlier_check(config, sources)) is not None:
-        return f"{table['tiles'].sum():,} tiles"
+        return table["tiles"].sum(), f"{table['tiles'].sum():,} tiles"
     ordered, total = sorted(sources, key=lambda source: source.size), sum(source.size for source in sources)
     count = min(len(sources), _SAMPLED, max(int(len(sources) * _SAMPLED_BYTES / max(total, 1)), 3))
     sample = [ordered[int(at)] for at in (np.arange(count) + 0.5) * len(sources) / count]
     tiles = sum(_count(source, config) for source in sample)
     if count == len(sources):
-        return f"{tiles:,} tiles"
-    return (
-        f"about {float(f'{tiles * total / max(sum(s.size for s in sample), 1):.2g}'):,.0f} tiles, from {count} of them"
-    )
+        return tiles, f"{tiles:,} tiles"
+    guess = float(f"{tiles * total / max(sum(source.size for source in sample), 1):.2g}")
+    return guess, f"about {guess:,.0f} tiles, from {count} of them"
+
+
+def _estimate(study: Study, found: StudyPlan, tiles: dict[str, float]) -> list[str]:
+    """Estimate a study's storage and time.
+
+    `tiles` are by cohort. An external one is encoded only by a task's leader, which may be any encoder.
+    """
+    from pulmo_ray.study.estimate import estimate
+
+    encoders, encodings = [*found.encoders.values(), *filter(None, [found.base])], []
+    for name, count in tiles.items():
+        for encoder in encoders if name == study.development else encoders[: len(study.tasks)]:
+            side = study.with_slides[name].check.field_of_view
+            encodings.append((encoder, count * ((side() or 1) / (side(encoder.spec.tile_um) or 1)) ** 2))
+    if (trained := tiles.get(study.development)) is None:
+        store = Store(study.cohorts[study.development].store)
+        entries = read_ledger(store, next(iter(store.shards())))[1].values()
+        trained = sum(entry.shard.tiles for entry in entries if entry.shard)
+    fits = []
+    for name, task in study.tasks.items():
+        repeats = found.cohorts[name].splits["fold"].nunique() * (len(found.stored[name]) + bool(found.base))
+        fits += [(point.aggregator, point.options.epochs, trained) for point in points_of(task.sweep)] * repeats
+    steps = [(found.base, study.pretrain.steps * study.pretrain.batch)] if found.base and study.pretrain else []
+    return estimate(encodings, steps, fits)
 
 
 def _trials_left(study: Study, found: StudyPlan, name: str, encoders: list[str]) -> int | None:
@@ -88,13 +112,14 @@ def _is_predicted(options: PredictConfig, found: StudyPlan, cohort: str) -> bool
 
 def dry_run(study: Study, found: StudyPlan) -> Outcome:
     rows, home, encoders = [], study.with_slides.get(study.development), list(found.encoders.values())
-    checked = {}
+    checked, tiles = {}, {}
     for name, cohort in study.with_slides.items():
         sources = found.sources[name]
         if (table := earlier_check(cohort.check, sources)) is not None:
             checked[name] = table
         state = "done" if name in checked else "to run"
-        rows.append((f"check {name}", f"{pluralize(len(sources), 'slide')}, {_tiles(cohort.check, sources)}", state))
+        tiles[name], counted = _tiles(cohort.check, sources)
+        rows.append((f"check {name}", f"{pluralize(len(sources), 'slide')}, {counted}", state))
     adapted: list[str] = []
     if pretraining := pretraining_of(study, found, checked, may_cut=False):
         is_done = read_record(pretraining.out) is not None
@@ -126,5 +151,6 @@ def dry_run(study: Study, found: StudyPlan) -> Outcome:
             state = "after the sweep" if trials != 0 else "done" if _is_predicted(options, found, other) else "to run"
             rows.append((f"predict {name}", f"{other}, by the sweep's leader", state))
     lines = [f"{stage:<{max(len(row[0]) for row in rows)}}  {work} ({state})" for stage, work, state in rows]
+    lines += _estimate(study, found, tiles)
     table = pd.DataFrame(rows, columns=["stage", "work", "state"])
     return Outcome("\n".join([*lines, f"Nothing was written. The report would be {study.out}/report.html"]), table)

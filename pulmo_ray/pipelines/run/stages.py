@@ -64,7 +64,10 @@ def require_no_copies(study: Study, found: StudyPlan, checked: dict[str, pd.Data
 def pretraining_of(
     study: Study, found: StudyPlan, checked: dict[str, pd.DataFrame], may_cut: bool = True
 ) -> PretrainConfig | None:
-    """Each choice of settings and slides has its own folder, and all share their tiles."""
+    """Make the options of a study's pretraining.
+
+    Each choice of settings and slides has its own folder, and all share their tiles.
+    """
     if (config := study.pretrain) is None or found.base is None:
         return None
     deciding = {*DinoOptions.model_fields, *TilingOptions.model_fields, "tiles_per_slide", "patches"}

@@ -10,7 +10,10 @@ REACHABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 
 def reread_loopback_setting() -> None:
-    """Ray reads that variable when it is first imported, which the user may have done already."""
+    """Make Ray read the loopback setting again.
+
+    Ray reads that variable when it is first imported, which the user may have done already.
+    """
     from ray._private import ray_constants
 
     ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(REACHABLE, sys.platform == "linux")

@@ -76,7 +76,10 @@ class OnTasks(_OnRay):
     """Runs each job as a Ray task."""
 
     def _cpus(self, jobs: int, booking: Booking) -> float:
-        """Where light jobs outnumber the cores by little, all start together, so that no core is idle at the end."""
+        """Choose the CPUs that each task books.
+
+        Where light jobs outnumber the cores by little, all start together, so that no core is idle at the end.
+        """
         cpus = self.workers.cpus
         if booking.is_light and cpus < jobs < 3 * cpus and not self.workers.elastic:
             return int(100 / math.ceil(jobs / cpus)) / 100

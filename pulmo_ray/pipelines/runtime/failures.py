@@ -17,7 +17,10 @@ def crashed(what: str, error: BaseException | str) -> WorkerError:
 
 @contextmanager
 def unwrapped() -> Iterator[None]:
-    """Ray raises a worker's error as a subclass of it whose message is a whole traceback."""
+    """Raise a worker's own error.
+
+    Ray raises a worker's error as a subclass of it whose message is a whole traceback.
+    """
     try:
         yield
     except PulmoError as error:

@@ -16,7 +16,10 @@ from pulmo_ray.pipelines.runtime.session import enter_worker, is_in_process
 
 
 def run_group(work: Callable[[int], None], what: str, count: int, workers: Workers) -> None:
-    """`work` is given its number of threads. It is tried again after a crash, but not after an InputError."""
+    """Run `work` on `count` workers together.
+
+    `work` is given its number of threads. It is tried again after a crash, but not after an InputError.
+    """
     if is_in_process():
         work(workers.cpus)
         return
@@ -65,16 +68,14 @@ def _together(
     refusals, shared = Queue(actor_options=on_node()), ray.put(work)
 
     def loop() -> None:
-        from torch import distributed
-
         enter_worker()
         try:
             if refusals.empty():
                 ray.get(shared)(threads)
-        except InputError as error:  # It would only recur, and every restart takes a quarter of a minute.
+        except InputError as error:
+            # Only a failure ends the other workers, who wait for this one. The next try then ends at once.
             refusals.put(error)
-            if distributed.is_initialized():  # Or else a worker that has no such error would wait for this one.
-                distributed.destroy_process_group()
+            raise
 
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     scaling = ScalingConfig(num_workers=count, use_gpu="GPU" in booked, resources_per_worker=booked)

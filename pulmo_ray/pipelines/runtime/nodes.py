@@ -8,7 +8,7 @@ from typing import Any
 from pulmo_ray.base.allocation import usable_cpus, usable_memory
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.executor import Node, Workers
-from pulmo_ray.base.gpus import NO_GPU, gpu_problem, settle_device, usable_device
+from pulmo_ray.base.gpus import NO_GPU, settle_device, try_gpu, usable_device
 from pulmo_ray.base.outcome import say
 from pulmo_ray.pipelines.runtime.compat import cluster_status
 from pulmo_ray.pipelines.runtime.session import is_in_process, is_private
@@ -28,7 +28,10 @@ def live_nodes() -> dict[str, Node]:
 
 
 def _is_elastic() -> bool:
-    """Autoscalers give each node a cloud instance; a node that was started by hand has none."""
+    """Tell whether the cluster has an autoscaler.
+
+    Autoscalers give each node a cloud instance; a node that was started by hand has none.
+    """
     return not is_private() and any(node.instance_id for node in cluster_status().cluster_resource_state.node_states)
 
 
@@ -65,7 +68,7 @@ def _obtain(resource: str, patience: float) -> bool:
 
 @cache
 def _can_add_gpu(session: str) -> bool:
-    """Asked once, since an answer takes seconds."""
+    """Ask the autoscaler for a GPU. That is done once, since an answer takes seconds."""
     return _is_elastic() and _obtain("GPU", 0)
 
 
@@ -75,14 +78,14 @@ def _this_machine(asked: str) -> Workers:
 
 
 @cache
-def _problem_on_gpu_worker(session: str) -> str:
-    """Ray counts cards that torch may not be able to use, so a kernel is tried on one."""
+def _tried_on_gpu_worker(session: str) -> tuple[str, float]:
+    """Try a kernel on a GPU worker, since Ray counts cards that torch may not be able to use."""
     import ray
 
     try:
-        return ray.get(ray.remote(num_cpus=0, num_gpus=0.01, max_calls=1)(gpu_problem).remote())
+        return ray.get(ray.remote(num_cpus=0, num_gpus=0.01, max_calls=1)(try_gpu).remote())
     except ray.exceptions.RayError as error:
-        return f"a worker crashed on its first kernel ({str(error).strip().splitlines()[-1]})."
+        return f"a worker crashed on its first kernel ({str(error).strip().splitlines()[-1]}).", 0
 
 
 def find_workers(device: str) -> Workers:
@@ -103,13 +106,17 @@ def find_workers(device: str) -> Workers:
                 f"The cluster has no node with a {resource}, and no autoscaler adds one. Give it such a node type"
                 f"{(', or use --device cpu' if device == 'cuda' else '')}."
             )
-    if device == "cuda" and settle_device(asked, _problem_on_gpu_worker(session)) == "cpu":
+    problem, memory = _tried_on_gpu_worker(session) if device == "cuda" else ("", 0.0)
+    if device == "cuda" and settle_device(asked, problem) == "cpu":
         return find_workers("cpu")
-    return Workers(device, [node for node in live_nodes().values() if node.cpus], _is_elastic())
+    return Workers(device, [node for node in live_nodes().values() if node.cpus], _is_elastic(), memory)
 
 
 def count_lost_nodes(wait: bool) -> int:
-    """Ray takes half a minute to give a node up, and a task's retries run out sooner. With `wait`, wait for that."""
+    """Count the nodes that have died.
+
+    Ray takes half a minute to give a node up, and a task's retries run out sooner. With `wait`, wait for that.
+    """
     import ray
 
     if wait and not is_private():

@@ -23,7 +23,10 @@ def _unseen(files: list[File]) -> str | None:
 
 
 def require_visible(files: Iterable[File]) -> None:
-    """Every node that takes work looks for one file from each of the first folders."""
+    """Refuse files that a worker cannot see.
+
+    Every node that takes work looks for one file from each of the first folders.
+    """
     if is_private():
         return
     import ray
@@ -38,7 +41,7 @@ def require_visible(files: Iterable[File]) -> None:
 
 
 def require_shared(folder: str) -> None:
-    """For a folder that workers write to."""
+    """Refuse a folder that workers write to, unless they all share it."""
     storage.write(marker := storage.draft_in(folder), b"")
     try:
         require_visible([File(marker, 0, "")])

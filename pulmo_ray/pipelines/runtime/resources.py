@@ -7,7 +7,10 @@ from pulmo_ray.base.executor import Workers
 
 @dataclass(frozen=True)
 class Layout:
-    """`cpus` and `gpus` are what one encoder books, and `threads` what it uses. None means as many as Ray can get."""
+    """How many readers and encoders run, and of which size.
+
+    `cpus` and `gpus` are what one encoder books, and `threads` what it uses. None means as many as Ray can get.
+    """
 
     device: str
     encoders: int | None
@@ -19,7 +22,10 @@ class Layout:
 
 
 def plan_layout(workers: Workers, weight_bytes: int, slide_bytes: int, remote: bool) -> Layout:
-    """Encoders book less than they use: were no CPU left for a reader, Ray Data would wait for ever."""
+    """Fit readers and encoders to the workers.
+
+    Encoders book less than they use: were no CPU left for a reader, Ray Data would wait for ever.
+    """
     # With two readers to a core, one downloads its next slide while the other decodes.
     per_core = 2 if remote else 1
     nodes, cpus, gpus = workers.nodes, workers.cpus, workers.gpus

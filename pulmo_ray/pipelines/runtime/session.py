@@ -14,6 +14,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from pulmo_ray.base.allocation import memory_limit, usable_cpus
 from pulmo_ray.base.cache import cache_home
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.log import log, log_as_worker, log_worker_line
@@ -33,7 +36,7 @@ _QUIET = {
 # With this variable set to 1, no Ray is started, and all work is done in this process. It is for tests and debuggers.
 # With 0, even small jobs go to Ray.
 IN_PROCESS = "PULMO_IN_PROCESS"
-_LEAST_FREE_BYTES = 50e6
+_LEAST_FREE_BYTES, _LEAST_STORE_BYTES, _STORE_SHARE = 50e6, 80 * 2**20, 0.3
 _ROUTINE_NOTICES = ("retries remaining", "infeasible resource requests", "Set ray log level")
 _private = _is_small = False
 _holder: ExitStack | None = None
@@ -92,6 +95,16 @@ def private_environment() -> dict[str, str]:
     }
 
 
+def ray_limits() -> dict[str, Any]:
+    """Return what a Ray on this machine may use, as arguments of `ray.init`. By itself it would count everything."""
+    limits = {"num_cpus": usable_cpus()}
+    if (memory := memory_limit()) < psutil.virtual_memory().total:
+        shared = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else memory
+        store = max(int(min(_STORE_SHARE * memory, 0.9 * shared)), _LEAST_STORE_BYTES)
+        limits |= {"object_store_memory": store, "_memory": memory - store}
+    return limits
+
+
 def enter_worker() -> None:
     """Give a worker its user's home back, where the keys to buckets are, and send its log to the driver."""
     log_as_worker()
@@ -114,7 +127,10 @@ def environment(values: dict[str, str]) -> Iterator[None]:
 
 
 def _relay(lines: list[str], is_from_worker: bool) -> None:
-    """Ray would print its notices among the results. Retries, and our own question about GPUs, are no news."""
+    """Log Ray's notices, and say those that are news.
+
+    Ray would print its notices among the results. Retries, and our own question about GPUs, are no news.
+    """
     for line in lines:
         if is_from_worker:
             log_worker_line(line)
@@ -127,7 +143,7 @@ def _relay(lines: list[str], is_from_worker: bool) -> None:
 
 
 def _require_room_for_ray() -> None:
-    """Without it, Ray ends in a traceback, or waits for ever."""
+    """Refuse a temporary folder that Ray cannot use. Ray itself would end in a traceback, or wait for ever."""
     folder = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     remedy = "Set RAY_TMPDIR to a short path that can be written."
     try:
@@ -147,7 +163,7 @@ def _init(address: str | None, private: bool, private_options: dict[str, Any]) -
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         if private:
-            ray.init("local", include_dashboard=False, logging_level=logging.ERROR, **private_options)
+            ray.init("local", include_dashboard=False, logging_level=logging.ERROR, **ray_limits() | private_options)
         else:
             ray.init(address, logging_level=logging.ERROR)
     except (OSError, ray.exceptions.AuthenticationError) as error:
@@ -201,7 +217,7 @@ def put_shared(value: Any) -> Callable[[], Any]:
 
 @contextmanager
 def one_session() -> Iterator[None]:
-    """Whatever Ray the first stage in this block starts or joins stays up for the later ones."""
+    """Keep the Ray that the first stage in this block starts or joins, for the later ones."""
     global _holder
     with ExitStack() as stack:
         outer, _holder = _holder, _holder or stack

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pulmo_ray.base.errors import TRIES, InputError
+from pulmo_ray.base.errors import TRIES, GpuFullError, InputError
 from pulmo_ray.base.executor import Booking, Ended, Job
 from pulmo_ray.pipelines.runtime.failures import crashed
 from pulmo_ray.pipelines.runtime.nodes import attempts
@@ -53,7 +53,7 @@ def _trainable(jobs: Sequence[Job], booking: Booking) -> Any:
             try:
                 return {"done": True} | self.jobs[self.config["trial"]["number"]].run(booking.threads)
             except InputError as error:  # It would only recur. After any other error, Tune tries on a new actor.
-                return {"done": True, "failure": str(error)}
+                return {"done": True, "failure": str(error), "is_gpu_full": isinstance(error, GpuFullError)}
 
     return tune.with_resources(Fold, {"cpu": booking.threads, "gpu": booking.gpus})
 
@@ -69,7 +69,8 @@ def run_on_tune(
         def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
             number, failure = trial.config["trial"]["number"], trial.last_result.get("failure")
             unfinished.remove(number)
-            ended(number, InputError(failure) if failure else None)
+            kind = GpuFullError if trial.last_result.get("is_gpu_full") else InputError
+            ended(number, kind(failure) if failure else None)
 
         def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
             errors[trial.config["trial"]["number"]] = trial.get_error()

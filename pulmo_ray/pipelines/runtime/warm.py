@@ -21,7 +21,10 @@ class _Stage:
         self._make, self._work = make, None
 
     def ready(self) -> Any:
-        """Also after a restart. Errors raised here reach the caller whole, unlike those of `__init__`."""
+        """Wait until the worker can take work.
+
+        Also after a restart. Errors raised here reach the caller whole, unlike those of `__init__`.
+        """
         self._work = self._work or self._make()  # type: ignore[assignment]
 
     def one(self, item: Any) -> Any:
@@ -94,7 +97,7 @@ class WarmPool:
             ray.kill(actor)
 
     def stream(self, unfinished: Callable[[], Sequence[Any]]) -> Iterator[Any]:
-        """As `stream` does: what is unfinished afterwards has crashed every time."""
+        """Stream items as `stream` does: what is unfinished afterwards has crashed every time."""
         import ray
 
         for _ in range(TRIES):

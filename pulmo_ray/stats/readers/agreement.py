@@ -13,7 +13,10 @@ from pulmo_ray.stats.resampling import Resampler, Z, estimate, exchanged, permut
 
 
 class Kappa:
-    """(kappa + 1) / 2, which lies between 0 and 1, from `counts` [cases, diagnoses] of two or more readers each."""
+    """Fleiss's kappa, in a form that can be resampled.
+
+    (kappa + 1) / 2, which lies between 0 and 1, from `counts` [cases, diagnoses] of two or more readers each.
+    """
 
     overall_is_mean = False
 

@@ -48,7 +48,7 @@ def _scaled(row: Row, scale: Callable[[float], float]) -> Row:
 
 
 def _tertiles(values: pd.Series, within: list[pd.Series]) -> pd.Series:
-    """By mid-rank, so that equal values stay together."""
+    """Put values in tertiles by mid-rank, so that equal values stay together."""
     groups = values.groupby(within)
     place = ((groups.rank() - 0.5) / groups.transform("count") * 3).dropna().astype(int)
     return pd.Series(_TERTILES[place], place.index).reindex(values.index)
@@ -64,7 +64,10 @@ def _model_confidence(reads: pd.DataFrame) -> pd.Series:
 
 
 def _difficulty(reads: pd.DataFrame) -> pd.Series:
-    """From the other readers' unassisted errors. With a reader's own, hard cases would improve by chance alone."""
+    """Rate each case's difficulty for each reader.
+
+    From the other readers' unassisted errors. With a reader's own, hard cases would improve by chance alone.
+    """
     unassisted = ~reads["assisted"]
     counts = pd.DataFrame({"errors": (1 - reads["correct"]) * unassisted, "reads": unassisted.astype(float)})
     pair = reads.groupby(["reader", "case"]).ngroup()

@@ -11,7 +11,7 @@ SEQUENCES = {"assisted first": ("assisted", "unassisted"), "unassisted first": (
 
 
 def read_readers(url: str, by: list[str]) -> pd.DataFrame:
-    """`reader` and the columns to stratify by: those named, or else experience if it is there."""
+    """Read `reader` and the columns to stratify by: those named, or else experience if it is there."""
     table = read_table(url, [*READER_COLUMNS, *by, "experience"])
     column = table.require(*READER_COLUMNS)
     strata = [table.require(name) for name in by] or list(filter(None, [table.find("experience")]))
@@ -25,7 +25,7 @@ def read_readers(url: str, by: list[str]) -> pd.DataFrame:
 
 
 def read_cases(url: str) -> pd.DataFrame:
-    """`case` and any `task`. No other column is taken, so that a schedule never shows the truth."""
+    """Read `case` and any `task`. No other column is taken, so that a schedule never shows the truth."""
     table = read_table(url, [*CASE_COLUMNS, "task"])
     column, task = table.require(*CASE_COLUMNS), table.find("task")
     cases = pd.DataFrame(({"task": names_in(table, task)} if task else {}) | {"case": names_in(table, column)})
@@ -40,7 +40,7 @@ def allocate(readers: pd.DataFrame, rng: np.random.Generator) -> pd.DataFrame:
 
 
 def schedule(allocation: pd.DataFrame, cases: pd.DataFrame, rng: np.random.Generator) -> pd.DataFrame:
-    """Every reader reads every case in each period, in an order of their own."""
+    """Draw the schedule: every reader reads every case in each period, in an order of their own."""
     if (reads := 2 * len(allocation) * len(cases)) > MAX_READS:
         raise InputError(f"These readers and cases make {reads:,} reads; the limit is {MAX_READS:,}.")
     sittings = [
