@@ -1,7 +1,8 @@
 """The one fit loop, for a lone process and for each worker of a torch.distributed group."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,19 @@ def best_epoch(epochs: list[Epoch], options: FitOptions) -> Epoch:
 
 def _copy(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: value.detach().to("cpu", copy=True) for name, value in state.items()}
+
+
+@contextmanager
+def _in_place_of(parameters: Sequence[Tensor], values: list[Tensor]) -> Iterator[None]:
+    """Give parameters other values for the length of a block."""
+    own = [parameter.data for parameter in parameters]
+    for parameter, value in zip(parameters, values, strict=True):
+        parameter.data = value
+    try:
+        yield
+    finally:
+        for parameter, value in zip(parameters, own, strict=True):
+            parameter.data = value
 
 
 class Fit:
@@ -109,9 +123,11 @@ class Fit:
             if checkpoint:
                 best, checkpoint = checkpoint.restore(self.model, optimiser), None
             while not self._has_ended(epochs := [epoch for epoch in history if epoch.stage == stage]):
-                history.append(Epoch(stage, len(epochs), self._train(stage, len(epochs), optimiser), *self._validate()))
-                if best_epoch([*epochs, history[-1]], self.options) is history[-1]:
-                    best = _copy(self.model.state_dict())
+                loss, mean_weights = self._train(stage, len(epochs), optimiser)
+                with _in_place_of(self.parameters, mean_weights):
+                    history.append(Epoch(stage, len(epochs), loss, *self._validate()))
+                    if best_epoch([*epochs, history[-1]], self.options) is history[-1]:
+                        best = _copy(self.model.state_dict())
                 if len(history) == until:
                     state = FoldCheckpoint.of(history, self.model, optimiser, best)
                     self.paused = FoldCheckpoint(history, _copy(state.tensors))
@@ -134,7 +150,9 @@ class Fit:
         has_risen = self.options.select == "score" and best.val_score > before.val_score
         return not has_risen and before.val_loss - best.val_loss < _LEAST_GAIN
 
-    def _train(self, stage: int, epoch: int, optimiser: torch.optim.Optimizer) -> float:
+    def _train(self, stage: int, epoch: int, optimiser: torch.optim.Optimizer) -> tuple[float, list[Tensor]]:
+        """Train for an epoch. Return its loss, and the mean of its weights, which is steadier than the last of them."""
+        mean_weights = [parameter.detach().clone() for parameter in self.parameters]
         cosine = (1 + math.cos(math.pi * epoch / self.options.epochs)) / 2
         optimiser.param_groups[0]["lr"] = self.options.learning_rate * cosine
         order, batch = self._seed(stage, epoch).permutation(self.setup.train), self.options.batch or self.workers
@@ -142,7 +160,7 @@ class Fit:
         self.model.train()
         mine = [place for place in range(len(order)) if place % batch % self.workers == self.rank]
         bags = self._bags(order[mine])
-        for start in range(0, len(order), batch):
+        for updates, start in enumerate(range(0, len(order), batch), 1):
             places = range(start, min(start + batch, len(order)))
             for place in places[self.rank :: self.workers]:
                 self._seed(stage, epoch, place)
@@ -156,7 +174,9 @@ class Fit:
             optimiser.step()
             optimiser.zero_grad()
             self.model.net.after_update()
-        return summed(total).item() / len(order)
+            with torch.no_grad():
+                torch._foreach_lerp_(mean_weights, list(self.parameters), 1 / updates)
+        return summed(total).item() / len(order), mean_weights
 
     def _bags(self, samples: np.ndarray) -> Iterator[Bag]:
         """Yield bags, while the next few are opened. On a GPU they stay there for as long as there is room."""

@@ -15,7 +15,8 @@ from pulmo_ray.mil.foci import focus_mm
 from pulmo_ray.mil.interface import Aggregator, Output, Target
 from pulmo_ray.mil.registry import build_aggregator
 
-_KEPT_OFFSET = 3
+# In bags of up to this many tiles, a feature keeps an offset of up to this many spreads.
+_SMALL_BAG_TILES, _KEPT_OFFSET = 100, 3
 _PIECE = {"cpu": 128, "cuda": 2**15}
 
 
@@ -39,21 +40,23 @@ class Model(nn.Module):
         self.register_buffer("scale", torch.ones(()), persistent=self.task.is_scaled)
 
     def standardise(self, bags: Iterable[Bag]) -> None:
-        """Fit the scale and offset of each feature.
+        """Fit the offset and scale of each feature.
 
         Each bag counts once. The typical variance is added to each, so that a quiet feature is not blown up.
 
-        Only large offsets are removed. On centred features a model learns the bags' means by heart before its
-        attention finds the tiles that matter.
+        The larger the bags, the more fully features are centred. With their offsets, a network underfits large bags.
+        Without them, it learns the means of small bags by heart before its attention finds the tiles that matter.
         """
-        moments = []
+        moments, sizes = [], []
         for bag in bags:
             tiles = bag.embeddings[:: len(bag.embeddings) // 256 + 1].astype(np.float64)
+            sizes.append(len(bag.embeddings))
             moments.append([tiles.mean(axis=0), (tiles**2).mean(axis=0)])
         mean, square = np.mean(moments, axis=0)
         variance = np.maximum(square - mean**2, 0)
         spread = np.sqrt(variance + variance.mean() + 1e-12)
-        self.centre.copy_(torch.from_numpy(mean - mean.clip(-_KEPT_OFFSET * spread, _KEPT_OFFSET * spread)))
+        kept = _KEPT_OFFSET * spread * min(_SMALL_BAG_TILES / np.median(sizes), 1) ** 2
+        self.centre.copy_(torch.from_numpy(mean - mean.clip(-kept, kept)))
         self.gain.copy_(torch.from_numpy(1 / spread))
 
     def forward(self, bag: Bag, target: Target | None = None) -> Output:

@@ -37,7 +37,7 @@ class AggregatorSpec:
 
     `source` is a module in `aggregators` and its class. One with released `weights` fits only their `encoder`.
 
-    `revision` rises whenever the same data and settings give another model. Finished folds are then fitted again.
+    `revision` rises when earlier fits should not be kept. Finished folds are then fitted again.
     `heft` is roughly a network's time and memory for each tile, as a multiple of abmil's.
     Weights that are on the hub have a `repo`. One that `runs_hub_code` takes its code from there too.
     One that `is_solver` is fitted in one go, on a CPU. One that `needs_foci` takes only tasks with a clear class.

@@ -57,3 +57,13 @@ def blocks_of(dataset: Any) -> Iterator[Any]:
 def with_backpressure(method: Any, ahead: int) -> Any:
     """Make an actor's generator pause while `ahead` of its items are unread."""
     return method.options(_generator_backpressure_num_objects=ahead)
+
+
+def ray_start(own_address: str, arguments: list[str]) -> None:
+    """Run `ray start` with a known address, which Ray would find by aiming a socket at a public DNS server."""
+    from ray._private import ray_constants, services
+    from ray.scripts.scripts import start
+
+    ray_constants.ENABLE_RAY_CLUSTER = True  # Or else no node could join on loopback.
+    services.node_ip_address_from_perspective = lambda address=None: own_address
+    start([f"--node-ip-address={own_address}", *arguments])

@@ -17,10 +17,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from pulmo_ray.base.outcome import say
-from pulmo_ray.pipelines.runtime.compat import REACHABLE
+from pulmo_ray.pipelines.runtime.compat import REACHABLE, ray_start
 from pulmo_ray.pipelines.runtime.session import private_environment, ray_limits
 
-_JOIN, _WAIT = "--join-ray-at", "--wait-for-nodes"
+_START, _JOIN, _WAIT = "--start-ray", "--join-ray-at", "--wait-for-nodes"
 _THIS = [sys.executable, "-m", "pulmo_ray.pipelines.runtime.slurm"]
 _START_S, _STOP_S = 600, 25
 
@@ -51,7 +51,7 @@ def _child(command: list[str], environment: dict[str, str], quiet: bool = False)
 def _ray_node(*role: str) -> Iterator[subprocess.Popen[bytes]]:
     limits = [f"--{name.strip('_').replace('_', '-')}={value}" for name, value in ray_limits().items()]
     ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--node-ip-address={_own_address()}"]
+    start = [*_THIS, _START, "--block"]
     folder = f"--temp-dir={os.environ['RAY_TMPDIR']}"
     with _child([*start, *role, *limits, *ports, folder], private_environment() | _network(), quiet=True) as process:
         yield process
@@ -100,6 +100,9 @@ def _start_cluster(count: int, stack: ExitStack) -> dict[str, str] | None:
 
 def main(arguments: list[str]) -> int:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if arguments[:1] == [_START]:
+        ray_start(_own_address(), arguments[1:])
+        return 0
     if arguments[:1] == [_WAIT]:
         return _wait_for_nodes(int(arguments[1]))
     if not os.environ.get("SLURM_GPUS_ON_NODE"):  # Ray would take the GPUs of other jobs.
