@@ -60,7 +60,10 @@ def test_the_documented_commands_run(pulmo, tiny, tmp_path, monkeypatch):
     for server in ("view", "readers_serve"):
         monkeypatch.setattr(f"pulmo_ray.pipelines.{server}.wait_until_stopped", lambda: None)
     lines = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("pulmo ")]
-    assert len(lines) >= 22 and "pulmo " not in [line[:6] for block in blocks("text") for line in block.splitlines()]
+    assert len(lines) >= 22
+    # Commands in `text` blocks need gated weights, or take minutes. Other tests run their like.
+    unrun = [line.split()[1] for block in blocks("text") for line in block.splitlines() if line.startswith("pulmo ")]
+    assert sorted(unrun) == ["doctor", "download"]
     for line in lines:
         pulmo(*shlex.split(line, comments=True)[1:])
     exec("\n".join(blocks("python")), names := {"__name__": "__main__"})

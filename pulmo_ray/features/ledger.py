@@ -90,9 +90,11 @@ def read_sound_ledger(store: Store, encoder: str) -> tuple[Recipe | None, dict[s
 
 def stored_recipe(store: Store, encoder: str) -> Recipe | None:
     """Find the recipe of an encoder's features, if the store has any."""
-    first = dict(list(store.shards(encoder).get(encoder, {}).items())[:1])
-    infos = [info for info in read_infos(first).values() if not isinstance(info, SlideError)]
-    return (read_sound_ledger(store, encoder)[0] or infos[0].recipe) if infos else None
+    recorded, entries, _ = read_sound_ledger(store, encoder)
+    if not (shards := store.shards(encoder).get(encoder)) or any(entry.shard for entry in entries.values()):
+        return recorded if shards else None
+    [info] = read_infos(dict([next(iter(shards.items()))])).values()
+    return None if isinstance(info, SlideError) else info.recipe
 
 
 def failed_slides(store: Store, encoder: str) -> set[str]:

@@ -136,4 +136,4 @@ def test_two_nodes_make_one_cluster_and_leave_nothing_running(slurm, tiny):
     job = slurm.submit("--nodes=2", "extract", "cohort/slides", "--encoder", tiny, "--out", "store")
     wait_for(lambda: len(raylets(job)) == 2 or slurm.facts(job)["JobState"] == "FAILED")
     facts, log = slurm.end_of(job)
-    assert facts["JobState"] == "COMPLETED" and "slides: 24 done" in log and not raylets(job)
+    assert facts["JobState"] == "COMPLETED" and "slides: 24 done" in log and "error" not in log and not raylets(job)

@@ -112,6 +112,7 @@ def test_python_has_the_same_verbs_and_errors():
 
 
 def test_doctor_proves_a_node_and_gives_a_remedy_for_what_fails(pulmo, monkeypatch):
+    monkeypatch.setenv(IN_PROCESS, "1")
     small = replace(CATALOGUE["kaiko-s16"], arguments={"depth": 1})
     for name in ("resnet50", "kaiko-s16"):
         monkeypatch.setitem(CATALOGUE, name, small)
@@ -128,7 +129,9 @@ def test_list_and_doctor(pulmo):
 
 def test_the_docs_name_only_flags_that_exist():
     flags = {flag(name) for verb in VERBS for name in verb.fields} | {"--help"}
-    flags |= {"--bucket", "--logdir", "--runtime-env", "--working-dir"}  # Of other programs.
+    # Of other programs.
+    flags |= {"--bucket", "--logdir", "--runtime-env", "--working-dir", "--from", "--to"}
+    flags |= {"--nodes", "--gpus-per-node", "--cpus-per-task"}
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", page.read_text())) <= flags, page
 

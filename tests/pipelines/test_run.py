@@ -104,7 +104,7 @@ def test_a_changed_setting_redoes_what_depends_on_it(study, pulmo, tmp_path):
 
 
 def test_every_study_in_jobs_is_valid_and_the_demos_is_its_own(tmp_path):
-    names = {path.name for path in JOBS.iterdir()} - {"rayjob.yaml", "runtime_env.yaml"}
+    names = {path.name for path in JOBS.glob("*.yaml")} - {"rayjob.yaml", "runtime_env.yaml"}
     assert names == {"demo.yaml", "hila-mil.yaml", "pulmofoundation.yaml"}
     assert all(read_study(RunConfig(study=JOBS / name)).tasks for name in names)
     assert yaml.safe_load(

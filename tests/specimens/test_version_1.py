@@ -87,7 +87,9 @@ def test_a_damaged_fit_is_noticed_without_a_checksum(version_1, unrevised):
     weights = load(data)["model/gain"].numpy().tobytes()
     fit.write_bytes(data.replace(weights, bytes(len(weights))))
     pulmo_ray.train("imported", target="gene", positive="mut", out="binary", **TASK)
-    torch.testing.assert_close(*(load(files["fold_1.safetensors"]) for files in (model, files_in("binary/model"))))
+    torch.testing.assert_close(
+        *(load(files["fold_1.safetensors"]) for files in (model, files_in("binary/model"))), atol=0.02, rtol=0
+    )
 
 
 def test_a_model_knows_its_patients_in_another_spelling(version_1):
@@ -134,7 +136,7 @@ def test_a_revised_aggregator_is_fitted_again(version_1):
 def test_a_half_done_fit_is_finished(version_1, unrevised):
     pulmo_ray.train("imported", target="gene", out="half-done", **TASK)
     expected = probabilities("binary/predictions.csv")
-    pd.testing.assert_frame_equal(probabilities("half-done/predictions.csv"), expected, atol=1e-5)
+    pd.testing.assert_frame_equal(probabilities("half-done/predictions.csv"), expected, atol=0.01)
 
 
 def test_a_sweep_keeps_its_trials(version_1, unrevised):

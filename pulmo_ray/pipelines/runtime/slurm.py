@@ -7,6 +7,7 @@ machines. Here each node's Ray is a child process with the allocation's limits a
 import ipaddress
 import os
 import secrets
+import select
 import signal
 import socket
 import subprocess
@@ -14,7 +15,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 from pulmo_ray.base.outcome import say
 from pulmo_ray.pipelines.runtime.compat import REACHABLE, ray_start
@@ -34,12 +36,16 @@ def _network() -> dict[str, str]:
 
 
 @contextmanager
-def _child(command: list[str], environment: dict[str, str], quiet: bool = False) -> Iterator[subprocess.Popen[bytes]]:
-    """Run a process, and end it when the block ends."""
-    process = subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.DEVNULL if quiet else None)
+def _child(command: list[str], environment: dict[str, str], **streams: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a process, and end it when the block ends. One that is given a pipe as `stdin` ends when that is closed."""
+    process = subprocess.Popen(command, env=os.environ | environment, **streams)
     try:
         yield process
     finally:
+        if process.stdin:
+            process.stdin.close()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_S)
         process.terminate()
         try:
             process.wait(_STOP_S)
@@ -53,7 +59,9 @@ def _ray_node(*role: str) -> Iterator[subprocess.Popen[bytes]]:
     ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
     start = [*_THIS, _START, "--block"]
     folder = f"--temp-dir={os.environ['RAY_TMPDIR']}"
-    with _child([*start, *role, *limits, *ports, folder], private_environment() | _network(), quiet=True) as process:
+    # By the time that a node is ended, its work is done.
+    environment = private_environment() | _network() | {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0"}
+    with _child([*start, *role, *limits, *ports, folder], environment, stdout=subprocess.DEVNULL) as process:
         yield process
 
 
@@ -90,12 +98,20 @@ def _start_cluster(count: int, stack: ExitStack) -> dict[str, str] | None:
     others = [f"--nodes={count - 1}", f"--ntasks={count - 1}", f"--exclude={os.environ['SLURMD_NODENAME']}"]
     others += [f"--cpus-per-task={cpus}" for cpus in [os.environ.get("SLURM_CPUS_PER_TASK")] if cpus]
     srun = ["srun", "--quiet", "--export=ALL", "--no-kill", *others, *_THIS, _JOIN, joining["RAY_ADDRESS"]]
-    nodes.append(stack.enter_context(_child(srun, {})))
+    nodes.append(stack.enter_context(_child(srun, {}, stdin=subprocess.PIPE)))
     with _child([*_THIS, _WAIT, str(count)], joining) as waiting:
         while waiting.poll() is None:
             if not goes_on():
                 return None
     return None if waiting.returncode else joining
+
+
+def _work_until_released(node: subprocess.Popen[bytes]) -> int:
+    """Wait for the end of stdin, which srun passes on to every node. A signal to srun would kill them outright."""
+    while node.poll() is None:
+        if select.select([sys.stdin], [], [], 0.5)[0]:
+            return 0
+    return node.returncode
 
 
 def main(arguments: list[str]) -> int:
@@ -112,7 +128,7 @@ def main(arguments: list[str]) -> int:
         scratch = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
         os.environ["RAY_TMPDIR"] = stack.enter_context(scratch)
         if arguments[:1] == [_JOIN]:
-            return stack.enter_context(_ray_node(f"--address={arguments[1]}")).wait()
+            return _work_until_released(stack.enter_context(_ray_node(f"--address={arguments[1]}")))
         os.environ.pop("RAY_ADDRESS", None)
         count = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
         if (joining := _start_cluster(count, stack) if count > 1 else {}) is None:

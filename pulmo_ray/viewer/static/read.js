@@ -154,6 +154,7 @@ byId("resume").onclick = resume;
 byId("pause").onclick = () => pause();
 byId("pass").onclick = () => send({ diagnosis: null, confidence: null, seconds: null });
 // Otherwise the arrows, which are meant for the slide, would change the choice that was just clicked.
+byId("form").onchange = (event) => event.target.matches(":focus-visible") || event.target.blur();
 byId("form").onclick = (event) => event.detail && setTimeout(() => document.activeElement.blur());
 byId("form").onsubmit = (event) => {
   event.preventDefault();
