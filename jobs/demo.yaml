@@ -5,7 +5,6 @@ cohorts:
   development: {slides: ../pulmo-demo/cohort/slides, labels: ../pulmo-demo/cohort/labels.csv}
   hospital_b: {slides: ../pulmo-demo/external/slides, labels: ../pulmo-demo/external/labels.csv}
 encoders: [resnet50]
-aggregators: [mean, auto]
 tasks:
   mutation: {target: mutation, by: [site], covariates: [age]}  # A faint signal.
-  pattern: {target: pattern, aggregators: [mean]}  # An easy one.
+  pattern: {target: pattern}  # An easy one.

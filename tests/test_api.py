@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -139,3 +140,21 @@ assert "ray" not in sys.modules
     assert_same_shards(tmp_path / "store", root / "store")
     ours, theirs = (read_csv(folder / "run/predictions.csv")["prob_solid"] for folder in (tmp_path, root))
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+class Hidden(torch.nn.Module):
+    def __init__(self, width, outputs, size):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(width, size), torch.nn.Linear(size, outputs))
+
+    def forward(self, tiles):
+        return self.layers(tiles).mean(dim=0)
+
+
+def test_plug_ins_that_differ_only_in_their_arguments_are_not_taken_for_one(root, cohort, tmp_path):
+    options = {"labels": cohort / "labels.csv", "target": "pattern", "folds": 2, "epochs": 1, "out": tmp_path}
+    both = [partial(Hidden, size=size) for size in (3, 5)]
+    first, second = (pulmo_ray.train(root / "store", aggregator=own, **options).read("predictions") for own in both)
+    assert (first["prob_solid"] != second["prob_solid"]).all()
+    with pytest.raises(pulmo_ray.InputError, match="one name"):
+        pulmo_ray.sweep(root / "store", aggregator=both, **options)

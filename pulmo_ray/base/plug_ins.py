@@ -14,6 +14,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,17 @@ def is_plug_in(name: str) -> bool:
     return bool(_NAME.fullmatch(name))
 
 
+def defined_by(value: Any) -> Any:
+    """Return the class or function whose code a callable runs."""
+    value = value.func if isinstance(value, partial) else value
+    return value if inspect.isclass(value) or inspect.isfunction(value) else type(value)
+
+
 def name_of(value: Any) -> Any:
     """Name an option's value if it is code, and remember it by that name. Other values stay as they are."""
     if not callable(value):
         return value
-    named = value if inspect.isclass(value) or inspect.isfunction(value) else type(value)
+    named = defined_by(value)
     _given[name := f"{named.__module__}:{named.__name__.strip('<>')}"] = value
     return name
 

@@ -26,7 +26,12 @@ def _absolute(path: str) -> str:
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike | int | float) or callable(value) else value
+    if isinstance(value, str | os.PathLike | int | float) or callable(value):
+        return [value]
+    code = set(filter(callable, value)) if isinstance(value, list | tuple) else set()
+    if len(set(map(name_of, code))) < len(code):
+        raise ValueError("two of these have one name. Give each a class or function of its own")
+    return value
 
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]

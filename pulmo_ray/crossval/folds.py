@@ -13,6 +13,7 @@ from pulmo_ray.base.devices import place_in_group, prepare_process
 from pulmo_ray.base.documents import key_for
 from pulmo_ray.base.executor import Weights, run_here
 from pulmo_ray.base.format_1_keys import format_1_key, spell_record
+from pulmo_ray.base.plug_ins import code_digest
 from pulmo_ray.base.states import unpack_state
 from pulmo_ray.base.threads import map_ahead
 from pulmo_ray.cohort.splits import ROLES
@@ -138,6 +139,9 @@ def jobs_of(configuration: Configuration, out: str, vouched: Collection[str] = (
     if configuration.released:
         Model(design).net.load_released(configuration.released)  # Weights that do not fit are refused now.
         weights = digest(configuration.released)
+    if code := code_version(design.aggregator):  # The same code may build other layers, from other arguments.
+        net = Model(design).net
+        code += code_digest({type(part) for part in net.modules()}) + repr(net)
     shape = design.model_dump(exclude={"classes", "positive"})
     truth = data.truth.frame().drop(columns="positive", errors="ignore")  # That plays no part in a fit.
     jobs = []
@@ -146,7 +150,7 @@ def jobs_of(configuration: Configuration, out: str, vouched: Collection[str] = (
         outcomes = truth.iloc[np.r_[train, val]].to_csv(index=False)
         slides = [features.keys[rows].tolist() for rows in roles]
         parts = {"model": shape, "revision": revision, "options": options, "weights": weights}
-        keys = [key_for(code=code_version(design.aggregator), fold=fold, slides=slides, outcomes=outcomes, **parts)]
+        keys = [key_for(code=code, fold=fold, slides=slides, outcomes=outcomes, **parts)]
         if revision == 1 and not design.code:
             slides = [features.format_1_keys[rows].tolist() for rows in roles]
             keys.append(format_1_key(fold, spell_record("Architecture", shape), options, weights, slides, outcomes))

@@ -24,7 +24,11 @@ def against_baselines(baselines: pd.DataFrame, chance: float) -> tuple[list[str]
     scores = [
         f"{_BASELINES[row.model]} {row.value:.3f} (p {p_text(row.p) or 'undefined'})" for row in rows.itertuples()
     ]
-    lead = [f"Baselines, on the same folds, with the p of each difference: {'; '.join(scores)}."] if scores else []
+    lead = (
+        [f"Baselines, on the same folds, with the unadjusted p of each difference: {'; '.join(scores)}."]
+        if scores
+        else []
+    )
     cautions = []
     if ((rows["model"] == SITE) & (rows["low"] > chance)).any():
         cautions.append("The site alone predicts the outcome, so the model may have learnt the site. See Baselines.")

@@ -64,12 +64,17 @@ class PackedLinear(nn.Module):
         if gain is not None:
             weight, bias = weight * gain[:, None], None if bias is None else bias * gain
         self.dtype = dtype
-        self.weight = _ONEDNN._reorder_linear_weight(weight.to(dtype), 512)  # For inputs of about 512 rows.
+        self.weight, self.gelu = weight.detach().to(dtype), gelu
+        if torch.cpu._is_avx512_supported():  # Without it, oneDNN's products and GELU are slower than torch's own.
+            self.weight = _ONEDNN._reorder_linear_weight(self.weight, 512)  # For inputs of about 512 rows.
         self.bias = None if bias is None else bias.to(dtype)
-        self.activation: tuple[Any, ...] = ("gelu", [], "none") if gelu else ("none", [], "")
 
     def forward(self, x: Tensor) -> Tensor:
-        return _ONEDNN._linear_pointwise(x.to(self.dtype), self.weight, self.bias, *self.activation)
+        if self.weight.is_mkldnn:
+            activation: tuple[Any, ...] = ("gelu", [], "none") if self.gelu else ("none", [], "")
+            return _ONEDNN._linear_pointwise(x.to(self.dtype), self.weight, self.bias, *activation)
+        y = nn.functional.linear(x.to(self.dtype), self.weight, self.bias)
+        return nn.functional.gelu(y) if self.gelu else y
 
 
 class FusedBlock(nn.Module):
@@ -154,8 +159,7 @@ def can_fuse(backbone: nn.Module) -> bool:
     if not type(backbone).__module__.startswith("timm."):
         return False
     has_onednn = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
-    # Without AVX-512, oneDNN's linear layers and GELU are slower than torch's own.
-    return has_onednn and (_is_plain_resnet(backbone) or (_is_plain_vit(backbone) and torch.cpu._is_avx512_supported()))
+    return (has_onednn and _is_plain_resnet(backbone)) or _is_plain_vit(backbone)
 
 
 @torch.no_grad()

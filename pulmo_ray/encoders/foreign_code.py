@@ -3,7 +3,6 @@
 Each is built and tried once where the command runs, and then travels to the workers whole.
 """
 
-import inspect
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -78,7 +77,7 @@ def build_plug_in(name: str, stored_as: str) -> Built:
         raise InputError(f"{name}.pulmo: {error}") from error
     spec = EncoderSpec(name=stored_as, architecture="", pooling="model", transform=transform, tile_um=tile_um)
     kinds = list({type(part) for part in made.modules()})
-    parts = [*kinds, *([given] if inspect.isfunction(given) else [])]
+    parts = [*kinds, plug_ins.defined_by(given)]
     return _tried(spec, made, parts, plug_ins.code_digest(kinds)[:16])
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from pulmo_ray.base.errors import InputError, SlideError
-from pulmo_ray.base.records import Transform
+from pulmo_ray.base.records import ShardInfo, Transform
 from pulmo_ray.config.slides import TilingOptions
 from pulmo_ray.features.ledger import Attempt
 from pulmo_ray.features.shard import Shard
@@ -24,10 +24,12 @@ def by_slide(attention: np.ndarray, shards: list[Shard]) -> list[np.ndarray]:
     return np.split(scaled(attention), np.cumsum([len(shard.embeddings) for shard in shards])[:-1])
 
 
-def _attention_table(corners: np.ndarray, attention: np.ndarray, tumour: np.ndarray | None) -> bytes:
+def _attention_table(info: ShardInfo, corners: np.ndarray, attention: np.ndarray, tumour: np.ndarray | None) -> bytes:
     """Write the tiles' weights as the model gave them, which sum to 1 over a bag."""
     columns = {"x": corners[:, 0], "y": corners[:, 1], "attention": attention}
-    return pd.DataFrame(columns | ({} if tumour is None else {"tumour": tumour})).to_parquet(index=False)
+    table = pd.DataFrame(columns | ({} if tumour is None else {"tumour": tumour}))
+    table.attrs = {"format": 1, "tile_px": info.tile_px, "tile_um": info.tile_um}
+    return table.to_parquet(index=False)
 
 
 def pictures(
@@ -56,7 +58,11 @@ def pictures(
             attention, tumour = maps[name]
             own = slice(starts[index], starts[index + 1])
             tumour = None if tumour is None else tumour[own]
-            yield name, f"attention/{slide}.parquet", _attention_table(shard.corners, attention[own], tumour)
+            yield (
+                name,
+                f"attention/{slide}.parquet",
+                _attention_table(shard.info, shard.corners, attention[own], tumour),
+            )
             if tumour is not None:
                 foci = find_foci(shard.corners // shard.info.tile_px, tumour > TUMOUR_FROM)
                 yield name, f"foci/{slide}.geojson", canvas.outlines(foci.rows, foci.number, foci.length)

@@ -172,14 +172,14 @@ def _tally(model: TrainedModel, table: pd.DataFrame) -> str:
 
 def _sections(model: TrainedModel, table: pd.DataFrame, cache: PredictionCache) -> Iterator[Section]:
     card = model.card
-    folds = f"Fold {min(model.folds)} of" if len(model.folds) < len(card.weights) else "The folds' mean of"
+    folds = f"fold {min(model.folds)} alone" if len(model.folds) < len(card.weights) else "averaged over its folds"
     thresholds = model.rule.thresholds
     if card.positive in thresholds and len(card.classes) == 2:
         thresholds = {card.positive: thresholds[card.positive]}
     cuts = ", ".join(f"{name} from {value:.3g}" for name, value in thresholds.items())
     rule = f"Thresholds, fixed in training: {cuts}." if cuts else "It has no thresholds."
     clinical = f", with {format_list(columns_of(card.fusions), 10)}" if card.fusions else ""
-    text = f"{folds} {card.aggregator} on {card.recipe.encoder}{clinical}. {rule}"
+    text = f"The model is {card.aggregator} on {card.recipe.encoder}{clinical}, {folds}. {rule}"
     yield Section(model.name or "Calls", text, table.dropna(axis="columns", how="all") if len(table) else None)
     pictures = [
         Linked(model.path(path), f"{path.partition('/')[2].rpartition('.')[0]}: {caption}")

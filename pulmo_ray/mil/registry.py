@@ -114,7 +114,7 @@ def code_of(name: str) -> bytes | None:
     if plug_ins.is_plug_in(name):
         if not plug_ins.is_given(name):
             raise InputError(f"This model needs the plug-in {name}. To run that code, give --aggregator {name}.")
-        return plug_ins.packed(made := plug_ins.load(name), [made])
+        return plug_ins.packed(made := plug_ins.load(name), [plug_ins.defined_by(made)])
     if (spec := AGGREGATORS[name]).runs_hub_code and spec.repo:
         plug_ins.require_trust(name, spec.repo)
         return b"trusted"
@@ -123,13 +123,13 @@ def code_of(name: str) -> bytes | None:
 
 def code_version(name: str) -> str | None:
     """Hash a plug-in's code, so that its folds are fitted again when that changes."""
-    return plug_ins.code_digest([plug_ins.load(name)]) if plug_ins.is_plug_in(name) else None
+    return plug_ins.code_digest([plug_ins.defined_by(plug_ins.load(name))]) if plug_ins.is_plug_in(name) else None
 
 
 def find_aggregator(name: str) -> str:
     """Check a name that the user has given, and import it if it is a plug-in's."""
     if plug_ins.is_plug_in(name):
-        if not (inspect.isclass(made := plug_ins.load(name)) or inspect.isfunction(made)):
+        if hasattr(made := plug_ins.load(name), "forward") and not inspect.isclass(made):
             raise InputError(
                 f"{name} must be a class or function of width and outputs, since each fold builds its own."
             )

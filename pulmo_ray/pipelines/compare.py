@@ -17,6 +17,7 @@ from pulmo_ray.evaluation.prediction_table import read_predictions
 from pulmo_ray.pipelines.runtime.tasks import open_mapper
 from pulmo_ray.report.evaluation import comparison_sections
 from pulmo_ray.report.page import p_text, page_files, write_page
+from pulmo_ray.stats.metrics import metric_name
 from pulmo_ray.stats.predictions import Predictions
 from pulmo_ray.stats.resampling import Resampler
 from pulmo_ray.stats.scores import interval_text, overall_rows
@@ -72,7 +73,7 @@ def _write_results(table: pd.DataFrame, notes: list[str], config: CompareConfig,
     listing = output.write_csv("comparisons.csv", table)
     main = overall_rows(table).head(_PRINTED_PAIRS)
     lead = [
-        f"{row.a} − {row.b}: {row.metric} {interval_text(row.difference, row.low, row.high)}, "
+        f"{row.a} − {row.b}: {metric_name(row.metric)} {interval_text(row.difference, row.low, row.high)}, "
         f"adjusted p {p_text(row.p_adjusted) or 'undefined'}{('. ' if row.note else '')}{row.note}"
         for row in main.itertuples()
     ]

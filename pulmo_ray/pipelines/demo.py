@@ -16,10 +16,9 @@ cohorts:
   development: {slides: cohort/slides, labels: cohort/labels.csv}
   hospital_b: {slides: external/slides, labels: external/labels.csv}
 encoders: [resnet50]
-aggregators: [mean, auto]
 tasks:
   mutation: {target: mutation, by: [site], covariates: [age]}  # A faint signal.
-  pattern: {target: pattern, aggregators: [mean]}  # An easy one.
+  pattern: {target: pattern}  # An easy one.
 """
 
 

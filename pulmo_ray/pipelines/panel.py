@@ -44,7 +44,7 @@ def run_panel(config: Config, encoders: list[str], run: Callable[[Config, pd.Dat
         output.write(PANEL, panel_file(list(configs)))
         sections = [
             panel_section(table, kind),
-            *(Section(name, own.summary, level=3) for name, own in outcomes.items()),
+            *(Section(name, own.summary.replace(f"{config.out}/", ""), level=3) for name, own in outcomes.items()),
         ]
         page = write_page(output, "Panel", panel_lead(table), [], sections)
     failures = [f"{target}: {failure}" for target, outcome in outcomes.items() for failure in outcome.failures]

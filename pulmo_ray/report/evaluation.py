@@ -103,7 +103,7 @@ def _metric_sections(scores: pd.DataFrame, wording: Wording) -> Iterator[Section
     if len(pooled):
         name = metric_name(pooled["metric"].iloc[0].removesuffix(POOLED))
         texts.append(
-            f"The {name} compares only cases that one fold's model scored. With the scores of different models "
+            f"{name} compares only cases that one fold's model scored. With the scores of different models "
             f"pooled, it is {with_intervals(pooled)[-1]}."
         )
     if scores["metric"].str.endswith("_adjusted").any():

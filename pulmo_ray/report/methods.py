@@ -90,7 +90,7 @@ def _testing(config: SweepConfig, configurations: int, tested: Predictions, base
             "the test rows. Configurations were compared on the same patients, with Holm's adjustment."
         )
     if tested.folds > 1:
-        yield f"The {metric_name(task.rank_metric)} compared only pairs of cases within a fold."
+        yield f"{metric_name(task.rank_metric)} compared only pairs of cases within a fold."
     yield task.methods_text()
     yield method(Resampler(config.resamples, seed=config.seed), tested.folds)
     if baselines:

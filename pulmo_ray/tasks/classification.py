@@ -116,7 +116,8 @@ class Classification(Task[Classified]):
 
     def describe(self, samples: pd.DataFrame, options: LabelOptions) -> list[str]:
         counts = samples["label"].value_counts()
-        classes = format_list((f"{name} {counts[name]:,}" for name in self.classes), 20)
+        form = "{} (n = {:,})" if any(name[-1].isdigit() for name in self.classes) else "{} {:,}"
+        classes = format_list((form.format(name, counts[name]) for name in self.classes), 20)
         cohort = f"{pluralize(len(samples), 'sample')} of {pluralize(samples['patient_id'].nunique(), 'patient')}"
         lines = [f"Target {options.target}: {cohort}. Classes: {classes}."]
         if self.positive:

@@ -56,6 +56,7 @@ class CaseList:
         table: The columns to show, as text, by case id.
         bags: Each case's slides.
         masks: A folder that may hold the slides' tissue masks.
+        saved_maps: The tables of attention that `predict` wrote, by slide.
         remark: What the user should know of the whole list.
     """
 
@@ -65,6 +66,7 @@ class CaseList:
     tissue: TissueSettings = field(default_factory=lambda: TilingOptions().tissue)
     masks: str | None = None
     maps: MapSource | None = None
+    saved_maps: dict[str, str] = field(default_factory=dict)
     remark: str = ""
 
     def errors(self) -> pd.Series:
@@ -130,9 +132,11 @@ class Folder:
 
     def __init__(self, config: ViewConfig) -> None:
         self.config, self.url = config, config.folder
-        self._files = {file.url.removeprefix(f"{self.url}/"): file for file in storage.list_files(self.url)}
+        files = [] if storage.stat(self.url) else storage.list_files(self.url)
+        self._files = {file.url.removeprefix(f"{self.url}/"): file for file in files}
         self._read: dict[str, CaseList] = {}
-        self._given_encoders = list(Store(config.slides).shards()) if config.slides else []
+        is_folder = config.slides and not storage.stat(config.slides)
+        self._given_encoders = list(Store(config.slides).shards()) if config.slides and is_folder else []
         self._given = self._sources_in(config.slides) if config.slides and not self._given_encoders else {}
         self.lists = self._results()
         if not self.lists and REPORT not in self._files:
@@ -201,7 +205,9 @@ class Folder:
         else:
             remark = ""
         maps = None if remark else MapSource(store, listed.encoder, model, listed.fold, is_cross_validated)
-        return replace(found, table=rows, bags=bags, maps=maps, remark=remark)
+        paths = {slide: f"attention/{slide}.parquet" for bag in bags.values() for slide in bag}
+        saved = {slide: storage.join(self._path(name), path) for slide, path in paths.items() if self._has(name, path)}
+        return replace(found, table=rows, bags=bags, maps=maps, saved_maps=saved, remark="" if saved else remark)
 
     def cases(self, name: str) -> CaseList:
         if name not in self.lists:

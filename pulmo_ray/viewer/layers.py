@@ -10,12 +10,14 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 
+from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError
 from pulmo_ray.base.records import TissueSettings
 from pulmo_ray.features.bags import bag_of
-from pulmo_ray.features.shard import Shard, read_shard
+from pulmo_ray.features.shard import read_shard
 from pulmo_ray.features.store import Store
 from pulmo_ray.mil.card import ModelCard, read_folder
 from pulmo_ray.mil.foci import TUMOUR_FROM, find_foci
@@ -74,15 +76,41 @@ def attention_layer(corners: np.ndarray, side: int, scores: np.ndarray) -> Layer
     return _picture(colours[levels], box) | {"scale": JET[::15].tolist(), "places": places}
 
 
-def _foci_layer(shard: Shard, corners: np.ndarray, side: int, tumour: np.ndarray) -> Layer:
+def _foci_layer(corners: np.ndarray, side: int, tile_um: float | None, tumour: np.ndarray) -> Layer:
     foci, rings, places = find_foci(corners // side, tumour > TUMOUR_FROM), [], []
     if len(foci.rows):
         rings = [ring for polygon in polygons_of(corners[foci.rows], side) for ring in polygon]
     for focus in np.argsort(-foci.length, kind="stable")[:_LISTED_FOCI]:
         own = corners[foci.rows[foci.number == focus]]
-        mm = shard.info.tile_um and float(foci.length[focus] * shard.info.tile_um / 1000)
+        mm = tile_um and float(foci.length[focus] * tile_um / 1000)
         places.append({"box": [*own.min(axis=0).tolist(), *(np.ptp(own, axis=0) + side).tolist()], "mm": mm})
     return {"rings": rings, "places": places, "colour": (0, 0, 0)}
+
+
+def _maps(
+    corners: np.ndarray, side: int, tile_um: float | None, scores: np.ndarray, tumour: np.ndarray | None
+) -> dict[str, Any]:
+    layers = {"attention": attention_layer(corners, side, scores)}
+    if tumour is not None:
+        layers["foci"] = _foci_layer(corners, side, tile_um, tumour)
+    return {"layers": layers, "mpp": tile_um and tile_um / side}
+
+
+def _rows_of(sizes: list[int], index: int) -> slice:
+    """Find one slide's tiles among those of its bag."""
+    return slice(sum(sizes[:index]), sum(sizes[: index + 1]))
+
+
+def saved_map_layers(urls: list[str], index: int) -> dict[str, Any]:
+    """Read the attention that `predict` wrote for a bag's slides, and return the maps of one of them."""
+    try:
+        tables = [pd.read_parquet(io.BytesIO(storage.read(url))) for url in urls]
+        own, attention = tables[index], np.concatenate([table["attention"] for table in tables])
+        scores, tumour = scaled(attention)[_rows_of(list(map(len, tables)), index)], own.get("tumour")
+        place = own[["x", "y"]].to_numpy(), own.attrs["tile_px"], own.attrs["tile_um"]
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"{urls[index]} is damaged. Delete it, and predict again.") from error
+    return _maps(*place, scores, None if tumour is None else tumour.to_numpy()) | {"caption": "As it was predicted."}
 
 
 @lru_cache(4)
@@ -110,11 +138,9 @@ def map_layers(source: MapSource, bag: list[str], slide: str, fold: int | None) 
         return {"caption": f"The model, {card.aggregator}, has no attention to show."}
     if shard.corners is None or not (side := shard.info.tile_px):
         return {"caption": "These features were imported without their tiles' positions, so there is no map."}
-    start = sum(len(earlier.embeddings) for earlier in shards[:index])
-    own = slice(start, start + len(shard.embeddings))
-    layers = {"attention": attention_layer(shard.corners, side, scaled(reading.attention)[own])}
-    if reading.tumour is not None:
-        layers["foci"] = _foci_layer(shard, shard.corners, side, reading.tumour[own])
+    own = _rows_of([len(each.embeddings) for each in shards], index)
+    tumour = None if reading.tumour is None else reading.tumour[own]
+    maps = _maps(shard.corners, side, shard.info.tile_um, scaled(reading.attention)[own], tumour)
     whose = "the mean of all folds" if fold is None else f"fold {fold}"
     unseen = ", which did not see this patient" if source.is_cross_validated else ""
-    return {"layers": layers, "mpp": shard.info.mpp, "caption": f"From {card.aggregator}: {whose}{unseen}."}
+    return maps | {"caption": f"From {card.aggregator}: {whose}{unseen}."}

@@ -1,11 +1,13 @@
 """The routes of `pulmo view`. A request names a list, a case or a slide, and never a path."""
 
 import asyncio
+import importlib
 import mimetypes
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -23,6 +25,7 @@ from pulmo_ray.viewer.server import Site, form_of, token_for
 from pulmo_ray.viewer.slide_service import TILE_PATH, SlideService, slide_service
 from pulmo_ray.viewer.workers import Workers
 
+_LAYERS = "pulmo_ray.viewer.layers"
 _REPORT_POLICY = "default-src 'none'; img-src 'self' data:; style-src 'unsafe-inline'; frame-ancestors 'none'"
 
 
@@ -36,13 +39,7 @@ class _Drawing(BaseModel):
 
 def _layer(function: str, *arguments: Any) -> Any:
     """Call a function of `layers`, whose imports are too heavy for the server itself."""
-    from pulmo_ray.viewer import layers
-
-    return getattr(layers, function)(*arguments)
-
-
-def _warm_up() -> None:
-    _layer("warm_up")
+    return getattr(importlib.import_module(_LAYERS), function)(*arguments)
 
 
 class _Routes:
@@ -72,14 +69,18 @@ class _Routes:
     async def cases(self, request: web.Request) -> web.Response:
         name = request.query.get("list", "")
         found, notes = await asyncio.to_thread(self.folder.cases, name), await asyncio.to_thread(self.notes.of, name)
-        if found.maps:
-            self.modeller.start()
+        if found.saved_maps or found.maps:
+            (self.painter if found.saved_maps else self.modeller).start()
         rows = zip(found.table.index, found.table.to_numpy().tolist(), found.errors().tolist(), strict=True)
         cases = [
             {"id": case, "cells": cells, "slides": found.bags[case], "isError": is_error, "note": notes.get(case, "")}
             for case, cells, is_error in rows
         ]
-        facts = {"remark": found.remark, "hasMaps": bool(found.maps), "report": self.folder.report_of(name)}
+        facts = {
+            "remark": found.remark,
+            "hasMaps": bool(found.saved_maps or found.maps),
+            "report": self.folder.report_of(name),
+        }
         return web.json_response({"columns": list(found.table), "cases": cases, **facts})
 
     async def slide(self, request: web.Request) -> web.Response:
@@ -116,16 +117,17 @@ class _Routes:
     async def maps(self, request: web.Request) -> web.Response:
         name, case = await self._case(request)
         found, slide = self.folder.cases(name), request.query.get("slide", "")
-        if not found.maps or slide not in found.bags[case]:
+        if slide in (bag := found.bags[case]) and found.saved_maps.keys() >= set(bag):
+            urls = [found.saved_maps[own] for own in bag]
+            return web.json_response(await self.painter.run(_layer, "saved_map_layers", urls, bag.index(slide)))
+        if not found.maps or slide not in bag:
             raise InputError("This case has no map.")
         fold = found.maps.fold
         if found.maps.is_cross_validated:
             if not (stated := found.table["fold"][case] if "fold" in found.table else "0").isdecimal():
                 raise InputError("It is not known which fold tested this case, so no map is made.")
             fold = int(stated)
-        return web.json_response(
-            await self.modeller.run(_layer, "map_layers", found.maps, found.bags[case], slide, fold)
-        )
+        return web.json_response(await self.modeller.run(_layer, "map_layers", found.maps, bag, slide, fold))
 
     async def save_note(self, request: web.Request) -> web.Response:
         form = await form_of(request, _Note)
@@ -154,7 +156,11 @@ def _token(folder: str) -> str:
 
 @contextmanager
 def view_site(config: ViewConfig) -> Iterator[Site]:
-    with slide_service(config.cache_gb) as slides, Workers(1, int) as painter, Workers(1, _warm_up) as modeller:
+    with (
+        slide_service(config.cache_gb) as slides,
+        Workers(1, partial(importlib.import_module, _LAYERS)) as painter,
+        Workers(1, partial(_layer, "warm_up")) as modeller,
+    ):
         own = _Routes(Folder(config), slides, painter, modeller)
         routes = [
             web.get("/{token}/lists", own.lists),

@@ -17,9 +17,7 @@ from PIL import Image
 
 import pulmo_ray
 from pulmo_ray.base import storage
-from pulmo_ray.base.records import Recipe, ShardInfo
 from pulmo_ray.config.viewer import ViewConfig
-from pulmo_ray.features.shard import Shard
 from pulmo_ray.slides.generate import write_svs
 from pulmo_ray.viewer import layers
 from pulmo_ray.viewer.case_lists import Folder
@@ -97,6 +95,8 @@ def test_a_runs_map_is_that_of_the_fold_that_did_not_see_the_patient(root, link,
         places = maps["layers"]["attention"]["places"]
         scaled = (best["attention"] - raw["attention"].min()) / np.ptp(raw["attention"])
         assert [place["score"] for place in places] == pytest.approx(scaled.tolist(), abs=0.02)
+        saved = layers.saved_map_layers([str(out / f"attention/{name}.parquet")], 0)
+        assert saved["layers"]["attention"]["box"] == maps["layers"]["attention"]["box"] and saved["mpp"] == 0.5
         assert places[0]["box"][:2] == best[["x", "y"]].iloc[0].tolist() and f"fold {fold}," in maps["caption"]
 
 
@@ -168,19 +168,17 @@ def test_a_marker_in_the_corner_lines_up_with_its_layers_at_every_zoom(tmp_path)
     write_scn(tmp_path / "a.scn", pixels)
     x, y = 3072 + 4096 - 512, 1280 + 1792 - 512
     corners, scores = np.array([[3072, 1280], [x, y]]), np.array([0.0, 1.0])
-    shard = Shard(ShardInfo(slide_id="a", fingerprint="", recipe=Recipe(encoder="a"), tiles=2), scores, corners, None)
     maps = {
         "attention": layers.attention_layer(corners, 256, scores),
-        "foci": layers._foci_layer(shard, corners, 256, scores),
+        "foci": layers._foci_layer(corners, 256, 128, scores),
     }
 
     def extent(is_marked):
         rows, columns = np.nonzero(is_marked)
         return np.array([columns.min(), rows.min(), columns.max(), rows.max()])
 
-    with served("view", tmp_path) as process, chromium_page() as page:
+    with served("view", tmp_path / "a.scn") as process, chromium_page() as page:
         page.route("**/cases?*", lambda route: route.fulfill(json=route.fetch().json() | {"hasMaps": True}))
-        page.route("**/slide?*", lambda route: route.fulfill(json=route.fetch().json() | {"status": "done"}))
         page.route("**/maps?*", lambda route: route.fulfill(json={"layers": maps}))
         page.goto(process.links[0])
         page.uncheck("#show-foci")

@@ -29,8 +29,9 @@ from pulmo_ray.pipelines.runtime.stream import stream
 from pulmo_ray.pipelines.runtime.warm import warm_pool
 from pulmo_ray.slides.sources import MAX_READERS, Source, are_few
 
-# Tiles to a message: about a second of a CPU's work, or several batches of a GPU's.
+# The most tiles to a message. On a CPU a large encoder gets fewer, so that none waits long for another at the end.
 MESSAGE_TILES = {"cpu": 64, "cuda": 512}
+_MESSAGE_WORK = 2e9
 # Compiling takes up to a minute, which this many bytes of slides to each encoder repay.
 _COMPILE_FROM_BYTES = {"cpu": 500e6, "cuda": 20e9}
 Streamer = Callable[[Callable[[], Sequence[SlideJob]]], Iterator[Message]]
@@ -114,10 +115,13 @@ class Extraction:
         layout = plan_layout(workers, weight_bytes, slide_bytes, remote)
         is_long = slide_bytes / (layout.encoders or max(workers.gpus, 1)) > _COMPILE_FROM_BYTES[layout.device]
         compile = "off" if options.compile == "auto" and not is_long else options.compile
+        tiles = MESSAGE_TILES[layout.device] // finer
+        while layout.device == "cpu" and tiles * weight_bytes > _MESSAGE_WORK and tiles >= 8 * layout.threads:
+            tiles //= 2
         read = partial(
             read_job,
             recipes={name: ledger.recipe for name, ledger in self.ledgers.items()},
-            batch=MESSAGE_TILES[layout.device] // finer,
+            batch=tiles,
             cache_gb=options.cache_gb,
             exact=options.precision == "fp32",
         )

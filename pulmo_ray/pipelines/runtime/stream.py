@@ -1,7 +1,9 @@
 """Stream Python objects through Ray Data: items -> reader tasks -> an optional actor pool -> the driver."""
 
 import logging
+import os
 import pickle
+import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pulmo_ray.base.cache import cache_home
 from pulmo_ray.base.errors import TRIES, PulmoError
 from pulmo_ray.base.log import DebugForwarder, log
 from pulmo_ray.pipelines.runtime.compat import blocks_of
@@ -122,8 +125,19 @@ def stream_in_process(
     yield from map(make_actor(), messages) if make_actor and items else messages
 
 
-def _read_whole(read: Callable[[Any], Iterable[Any]], item: Any) -> list[Any]:
-    return list(read(item))
+def _read_to_file(read: Callable[[Any], Iterable[Any]], item: Any, folder: str) -> str:
+    """Spool an item's messages, so that memory does not depend on how many there are."""
+    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+        for message in read(item):
+            pickle.dump(message, file, protocol=5)
+    return file.name
+
+
+def _messages_in(path: str) -> Iterator[Any]:
+    with open(path, "rb") as file:
+        os.unlink(path)
+        while file.peek(1):
+            yield pickle.load(file)
 
 
 def _stream_beside(
@@ -134,18 +148,19 @@ def _stream_beside(
 
     process, left, crashes = None, list(items), 0
     while left:
-        reader = ProcessPoolExecutor(1)
+        reader, spool = ProcessPoolExecutor(1), tempfile.TemporaryDirectory(dir=cache_home())
         try:
-            readings = [reader.submit(_read_whole, read, item) for item in left]
+            readings = [reader.submit(_read_to_file, read, item, spool.name) for item in left]
             process = process or (make_actor() if make_actor else lambda message: message)
             while readings:
-                yield from map(process, readings.pop(0).result())
+                yield from map(process, _messages_in(readings.pop(0).result()))
                 left, crashes = left[1:], 0
         except BrokenProcessPool:
             log.debug("The reader crashed.", exc_info=True)
             left, crashes = (left[1:], 0) if crashes + 1 == TRIES else (left, crashes + 1)
         finally:
             reader.shutdown(kill_workers=True)
+            spool.cleanup()
 
 
 def stream(

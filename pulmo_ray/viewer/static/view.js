@@ -66,7 +66,7 @@ async function openCase(one, slide, place) {
   const facts = await ask("slide", mine).catch((error) => ({ problem: error.message }));
   if (open !== mine) return;
   await showSlide(facts, place);
-  if (open === mine && list.hasMaps && facts.status === "done") await showMaps(facts, place);
+  if (open === mine && list.hasMaps && !["empty", "failed"].includes(facts.status)) await showMaps(facts, place);
 }
 
 function describeCase(one) {
