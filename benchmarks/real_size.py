@@ -34,11 +34,13 @@ def overall(table: pd.DataFrame) -> pd.Series:
     return table[table["class"] == "overall"].set_index("metric")["value"]
 
 
-def nodes(cohort: Path, aggregator: str, out: Path) -> dict[str, float]:
+def nodes(cohort: Path, aggregator: str, out: Path, holdout: float | None) -> dict[str, float]:
     options = {"labels": cohort / "labels.csv", "target": "label", "order": SIZES, "aggregator": aggregator}
-    scores = overall(pulmo_ray.train(cohort / "store", out=out, **options).table)
+    split = {"holdout": holdout} if holdout else {}
+    scores = overall(pulmo_ray.train(cohort / "store", out=out, **options, **split).table)
     truth = pd.read_csv(cohort / "labels.csv").set_index("slide_id")
     found = pd.read_csv(out / "predictions.csv").set_index("sample_id")
+    truth = truth.loc[found.index]
     recalls = (found["call"] == found["label"]).groupby(found["label"]).mean()
     errors = (found.get("focus_mm", np.nan) - truth["focus_mm"])[truth["label"].isin(SIZES[2:])].abs()
     pulmo_ray.evaluate(out / "predictions.csv", stage="camelyon17", resamples=100, out=out / "staged")
@@ -80,6 +82,7 @@ def main() -> None:
     parser.add_argument("cohorts", type=Path, nargs="+")
     parser.add_argument("--aggregator", nargs="+", default=["auto", "mean"])
     parser.add_argument("--binary-only", action="store_true", help="of the tumours, leave out the other kinds of task")
+    parser.add_argument("--holdout", type=float, help="of the nodes, test on this share in place of five folds")
     args, rows = parser.parse_args(), []
     with ray_session():
         for cohort in args.cohorts:
@@ -88,7 +91,11 @@ def main() -> None:
             for name in args.aggregator:
                 with tempfile.TemporaryDirectory() as scratch:
                     out, started = Path(scratch), time.perf_counter()
-                    scores = nodes(cohort, name, out) if has_nodes else tumours(cohort, name, out, not args.binary_only)
+                    scores = (
+                        nodes(cohort, name, out, args.holdout)
+                        if has_nodes
+                        else tumours(cohort, name, out, not args.binary_only)
+                    )
                     rows.append({"model": name, **scores, "seconds": time.perf_counter() - started})
                     if not has_nodes and name == args.aggregator[-1]:
                         rows.append({"model": "ridge", **ridge(cohort, pd.read_csv(out / "panel/splits.csv"))})

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from pulmo_ray.base import storage
+from pulmo_ray.base.allocation import usable_cpus
 from pulmo_ray.base.errors import InputError, format_list, pluralize
 from pulmo_ray.base.format_1_keys import format_1_key
 from pulmo_ray.base.names import (
@@ -30,7 +31,7 @@ MAX_SLIDES = 1_000_000
 # The most readers that any one file has.
 MAX_READERS = 3
 _MAX_INDEX_BYTES = 2**20
-_FEW_SLIDES, _FEW_BYTES = 32, 12e6
+_FEW_SLIDES, _FEW_BYTES, _BYTES_ON_ONE_CORE = 32, 12e6, 400e6
 # A mask that was corrected in the viewer lies beside its slide, under the slide's whole name and this ending.
 CORRECTED_MASK = ".mask.png"
 
@@ -103,8 +104,9 @@ def find_slides(options: SlideOptions) -> tuple[list[Source], list[str]]:
 
 
 def are_few(sources: list[Source]) -> bool:
-    """Whether the slides are so few and small that starting Ray would take longer than it saves."""
-    return len(sources) <= _FEW_SLIDES and sum(source.size for source in sources) <= _FEW_BYTES
+    """Whether starting Ray for these slides would take longer than it saves. The more cores, the sooner it pays."""
+    most_bytes = max(_FEW_BYTES, _BYTES_ON_ONE_CORE / usable_cpus() ** 2)
+    return len(sources) <= _FEW_SLIDES and sum(source.size for source in sources) <= most_bytes
 
 
 def with_masks(sources: list[Source], masks: dict[str, File]) -> list[Source]:

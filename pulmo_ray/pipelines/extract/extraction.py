@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ from pulmo_ray.pipelines.extract.workers import EncodeTiles, Message, read_job, 
 from pulmo_ray.pipelines.runtime.nodes import find_workers
 from pulmo_ray.pipelines.runtime.paths import require_visible
 from pulmo_ray.pipelines.runtime.resources import Layout, plan_layout
-from pulmo_ray.pipelines.runtime.session import ray_session
+from pulmo_ray.pipelines.runtime.session import is_small_job, ray_session
 from pulmo_ray.pipelines.runtime.shared_weights import SharedWeights
 from pulmo_ray.pipelines.runtime.stream import stream
 from pulmo_ray.pipelines.runtime.warm import warm_pool
@@ -32,6 +33,7 @@ from pulmo_ray.slides.sources import MAX_READERS, Source, are_few
 # The most tiles to a message. On a CPU a large encoder gets fewer, so that none waits long for another at the end.
 MESSAGE_TILES = {"cpu": 64, "cuda": 512}
 _MESSAGE_WORK = 2e9
+_MOST_THREADS = 8
 # Compiling takes up to a minute, which this many bytes of slides to each encoder repay.
 _COMPILE_FROM_BYTES = {"cpu": 500e6, "cuda": 20e9}
 Streamer = Callable[[Callable[[], Sequence[SlideJob]]], Iterator[Message]]
@@ -113,6 +115,8 @@ class Extraction:
         weight_bytes = sum(own.size for own in shared_weights.values())
         weight_bytes += sum(len(encoder.module or b"") for encoder in encoders.values())
         layout = plan_layout(workers, weight_bytes, slide_bytes, remote)
+        if is_small_job():  # One encoder has all the cores.
+            layout = replace(layout, encoders=1, threads=min(workers.cpus, _MOST_THREADS))
         is_long = slide_bytes / (layout.encoders or max(workers.gpus, 1)) > _COMPILE_FROM_BYTES[layout.device]
         compile = "off" if options.compile == "auto" and not is_long else options.compile
         tiles = MESSAGE_TILES[layout.device] // finer
