@@ -72,9 +72,9 @@ def estimate(
         fitting += 1 + count * spec.heft * (_SOLVER_S if spec.is_solver else _EPOCH_S * min(epochs, _USUAL_EPOCHS))
     here, lines = f"on this machine's {usable_cpus()} cores", []
     if flops:
-        gigabytes = f"{size / 1e9:,.{2 if size < 1e10 else 0}f}"
+        stored = f"{size / 1e9:,.0f} GB" if size >= 2e9 else f"{size / 1e6:,.0f} MB"
         on_gpu = _duration(max(flops / _GPU_FLOPS, tiles / _GPU_TILES_PER_S))
-        lines.append(f"Storage: about {gigabytes} GB of features, and as much again in the cache while training.")
+        lines.append(f"Storage: about {stored} of features, and as much again in the cache while training.")
         lines.append(
             f"Encoders: about {_duration(flops / _cpu_flops())} {here}, or by others' figures {on_gpu} on a GPU."
         )

@@ -404,6 +404,11 @@ def _probability_columns(table: Table) -> list[str]:
     return [column for column in table.cells if _PROBABILITY.fullmatch(column)]
 
 
+def probability_columns(table: Table) -> dict[str, str]:
+    """Find each class's column of probabilities."""
+    return dict(zip(_classes_in(table), _probability_columns(table), strict=True))
+
+
 def _classes_in(table: Table) -> tuple[str, ...]:
     url, columns = table.url, _probability_columns(table)
     classes = tuple(_PROBABILITY.sub(r"\1", column) for column in columns)

@@ -6,13 +6,14 @@ import pandas as pd
 
 from pulmo_ray.base import storage
 from pulmo_ray.base.errors import InputError, format_list, pluralize
-from pulmo_ray.base.spelling import fold_spelling, is_missing
+from pulmo_ray.base.spelling import fold_spelling, is_missing, key_of
 from pulmo_ray.base.tables import Table, read_table
 from pulmo_ray.cohort.samples import IdIndex
 from pulmo_ray.config.slides import SlideOptions
 from pulmo_ray.config.viewer import ServeConfig
 from pulmo_ray.slides.sources import Source, find_slides, require_distinct
 from pulmo_ray.stats.readers.reads import CASE_COLUMNS, CONDITIONS, READER_COLUMNS, names_in
+from pulmo_ray.tasks.classification import probability_columns
 
 _TRUTH_COLUMNS = ("truth", "label", "diagnosis")
 _SLIDE_COLUMNS = ("slide_id", "slides", "slide", "slide_ids")
@@ -57,10 +58,10 @@ class _Predictions:
 
     def __init__(self, url: str) -> None:
         table = read_table(url, ["sample_id", "patient_id", "call", *CASE_COLUMNS])
-        columns = [column for column in table.cells if column.lower().startswith("prob_")]
-        if len(columns) < 2:
+        if not any(key_of(column).startswith("prob") for column in table.cells):
             raise InputError(f"{url} has no prob_<class> columns. A reader study needs a model of classes.")
-        self.url, self.classes = url, [column[len("prob_") :] for column in columns]
+        found = probability_columns(table)
+        self.url, self.classes, columns = url, list(found), found.values()
         chances = dict(zip(map(fold_spelling, self.classes), map(table.numbers, columns), strict=True))
         self._chances = pd.DataFrame(chances, table.cells.index)
         self._calls = self._chances.idxmax(axis=1)

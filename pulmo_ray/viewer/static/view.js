@@ -72,7 +72,7 @@ async function openCase(one, slide, place) {
 function describeCase(one) {
   caseList.mark(one);
   document.title = `${one.id} · pulmo`;
-  byId("panel").hidden = false;
+  byId("panel").style.visibility = "";
   byId("case").textContent = one.id;
   const facts = Object.entries(one.values).filter(([, text]) => text !== "");
   byId("facts").replaceChildren(
